@@ -1,0 +1,39 @@
+"""Classify into a taxonomy at the cost of a flat softmax."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `hrnfast --help` needs no torch.
+_MODULES = {
+    "Taxonomy": "taxonomy.tree",
+    "tree_loss": "losses",
+    "TreeLoss": "losses",
+    "marginals": "probabilities",
+    "log_marginals": "probabilities",
+    "decode": "decoding",
+    "topk": "decoding",
+    "Decoder": "decoding",
+    "Prediction": "decoding",
+    "TopK": "decoding",
+    "linear_tree_loss": "head",
+    "TreeHead": "head",
+    "HRN": "models.hrn",
+    "load": "runs",
+    "train": "training",
+    "export_onnx": "deploy",
+    "Predictor": "deploy",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'hrnfast' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"hrnfast.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})

@@ -1,0 +1,160 @@
+"""What the two estimators share: training the nodes, descending them, saving and loading."""
+
+import zipfile
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from hrnfast import _extension, _extras
+from hrnfast.taxonomy.learn import plugins
+from hrnfast.taxonomy.learn.discriminant import Discriminant, class_means, separate
+from hrnfast.taxonomy.learn.hierarchy import Hierarchy
+from hrnfast.taxonomy.output import replacing
+
+VERSION = 1
+UNLIMITED = 2**31 - 1
+FITTED = ("classes_", "n_features_in_", "feature_names_in_", "weight_", "bias_", "models_")
+native = _extension.require()
+
+
+def as_array(values: Any) -> Any:
+    """A trunk's output as numpy reads it; anything else is left to scikit-learn."""
+    if not isinstance(values, torch.Tensor):
+        return values
+    return (values.float() if values.is_floating_point() else values).numpy(force=True)
+
+
+def encode(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Checked float32 features, the sorted classes, and each row's position among them."""
+    features, labels = validate_data(estimator, as_array(X), as_array(y), dtype=np.float32, order="C")
+    check_classification_targets(labels)
+    return features, *np.unique(labels, return_inverse=True)
+
+
+def sample_classes(codes: np.ndarray, fraction: float, random_state: Any) -> np.ndarray:
+    """Random rows that hold ``fraction`` of each class, rounded up."""
+    sizes = np.bincount(codes)
+    order = np.lexsort((check_random_state(random_state).permutation(len(codes)), codes))
+    place = np.arange(len(codes)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return np.sort(order[place < np.repeat(fraction * sizes * (1 - 1e-12), sizes)])
+
+
+class TopDownClassifier(ClassifierMixin, BaseEstimator):
+    """A classifier that descends a hierarchy of binary nodes, then decides one against the rest."""
+
+    estimator: Any
+    depth: int | None
+    slack: float
+    train_fraction: float
+    random_state: Any
+
+    def _fit(self, X: ArrayLike, y: ArrayLike, build: Callable[[Discriminant], Hierarchy]) -> Self:
+        self._limits()
+        if not 0 < self.train_fraction <= 1:
+            raise ValueError(f"train_fraction must lie in (0, 1], not {self.train_fraction!r}")
+        features, classes, codes = encode(self, X, y)
+        model = Discriminant(features, codes)
+        hierarchy = build(model)
+        chosen = sample_classes(codes, self.train_fraction, self.random_state)
+        models, planes = None, None
+        if self.estimator is None or len(classes) == 1:
+            planes = self._default_planes(model, hierarchy, chosen)
+        else:
+            models = plugins.fit_models(self.estimator, hierarchy, features, codes, chosen)
+            planes = plugins.hyperplanes(models)
+        self.classes_, self.hierarchy_ = classes, hierarchy
+        self.weight_, self.bias_ = planes or (None, None)
+        self.models_ = None if planes else models
+        return self
+
+    @staticmethod
+    def _default_planes(
+        model: Discriminant, hierarchy: Hierarchy, chosen: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        means = model.means + class_means(model.residuals[chosen], model.codes[chosen])
+        inner = len(hierarchy.children)
+        weight = np.empty((inner + len(means), means.shape[1]), np.float32)
+        bias = np.empty(len(weight), np.float32)
+        for node in range(inner):
+            weight[node], bias[node] = separate(*(means[side] for side in hierarchy.sides(node)))
+        weight[inner:], bias[inner:] = model.means, model.bias
+        return model.in_feature_space(weight, bias)
+
+    def _limits(self) -> tuple[int, float]:
+        depth = UNLIMITED if self.depth is None else self.depth
+        if not (isinstance(depth, int | Integral) and depth >= 0):
+            raise ValueError(f"depth must be None or a whole number from 0 up, not {depth!r}")
+        if not self.slack >= 0:
+            raise ValueError(f"slack must be at least 0, not {self.slack!r}")
+        return min(depth, UNLIMITED), self.slack
+
+    def _descend(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        if not hasattr(self, "hierarchy_"):
+            check_is_fitted(self, "hierarchy_")
+        X = as_array(X)
+        # scikit-learn's checks take ten times as long as a descent, which finds NaN by itself.
+        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.shape[1:] == (self.n_features_in_,)
+        if not plain or self.models_ or hasattr(self, "feature_names_in_"):
+            X = validate_data(self, X, dtype=np.float32, reset=False)
+        if self.models_:
+            return plugins.traverse(X, self.hierarchy_, self.models_, *self._limits())
+        X = np.ascontiguousarray(X, np.float32)
+        return native.traverse(X, *self.hierarchy_, self.weight_, self.bias_, *self._limits())
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """The class of each row of ``X`` [n, d]."""
+        found = self._descend(X)[0]
+        return self.classes_[found]
+
+    def evaluations(self, X: ArrayLike) -> np.ndarray:
+        """How many binary classifiers ``predict`` evaluates for each row; one against the rest needs C."""
+        return self._descend(X)[1]
+
+    def save(self, path: str | PathLike) -> None:
+        """Write the fitted classifier as a skops archive, which holds no pickle."""
+        check_is_fitted(self, "hierarchy_")
+        contents = {
+            "version": VERSION,
+            "class": type(self).__name__,
+            "parameters": self.get_params(deep=False),
+            "hierarchy": list(self.hierarchy_),
+            "fitted": {name: getattr(self, name) for name in FITTED if hasattr(self, name)},
+        }
+        with replacing(Path(path)) as temporary:
+            _extras.require("skops.io", "cli").dump(contents, temporary)
+
+    @classmethod
+    def load(cls, path: str | PathLike, trusted: Sequence[str] = ()) -> Self:
+        """Read what ``save`` wrote. Types that skops does not know to be safe must be named in ``trusted``."""
+        try:
+            contents = _extras.require("skops.io", "cli").load(path, trusted=list(trusted))
+        except (zipfile.BadZipFile, KeyError):
+            contents = None
+        if not isinstance(contents, dict) or not {"version", "class"} <= contents.keys():
+            raise ValueError(f"{path} is not a saved {cls.__name__}")
+        version, name = contents["version"], contents["class"]
+        if version > VERSION:
+            raise ValueError(f"{path} has format version {version}; upgrade hrnfast, which reads {VERSION}")
+        if name != cls.__name__:
+            raise ValueError(f"{path} holds a {name}: use {name}.load")
+        self = cls(**contents["parameters"])
+        vars(self).update({name: value for name, value in contents["fitted"].items() if name in FITTED})
+        self.hierarchy_ = Hierarchy(*contents["hierarchy"])
+        self.hierarchy_.check(len(self.classes_))
+        rows = len(self.hierarchy_.children) + len(self.classes_)
+        if not self.models_ and (self.weight_.shape, self.bias_.shape) != (
+            (rows, self.n_features_in_),
+            (rows,),
+        ):
+            raise ValueError(f"{path} is damaged: its weights do not fit its hierarchy")
+        return self

@@ -1,0 +1,98 @@
+"""What a column holds, judged by its heading and, where that says nothing, by its cells."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hrnfast.taxonomy.table import Table
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+# Headings as `key` spells them. Within a group, the earlier one is preferred.
+LINNAEAN = _words("""domain superkingdom kingdom subkingdom phylum subphylum superclass class subclass infraclass
+    superorder order suborder infraorder parvorder superfamily family subfamily tribe subtribe genus subgenus
+    species subspecies variety form""")
+OTHER_RANKS = _words("""supercategory category subcategory department division group subgroup type subtype
+    manufacturer make brand model variant product coarse medium fine breed""")
+ID = _words("id taxonid taxid nodeid categoryid labelname wnid uuid gid code key")
+NAME = _words("name canonicalname scientificname taxonname categoryname title label labels taxon")
+PARENT = _words("parent ancestry hypernym from source")
+CHILD = _words("child childid childname node hyponym to target")
+RANK = _words("rank taxonrank")
+DISPLAY = _words("displayname commonname vernacularname preferredcommonname common")
+COLUMN = _words("leafclassid column classindex classidx labelindex classid")
+IMAGE = _words("path filepath filename file imagepath image img photo")
+SPLIT = _words("split subset set partition")
+NOTES = _words("""index idx note notes comment comments description url date datetime time timestamp location
+    lat latitude lon lng longitude country width height count score confidence license author photographer
+    observer fold imagedirname""")
+
+_KNOWN = {*LINNAEAN, *OTHER_RANKS, *ID, *NAME, *PARENT, *CHILD, *RANK, *DISPLAY, *COLUMN, *IMAGE, *SPLIT}
+_NOT_RANKS = {*ID, *DISPLAY, *COLUMN, *IMAGE, *SPLIT, *NOTES, ""}
+_ALIASES = {"specificepithet": "species", "speciesepithet": "species", "infraspecificepithet": "subspecies"}
+RANKS_OPTION = "name the rank columns, coarse to fine, with ranks=[...] (--ranks a,b,c)"
+
+
+def key(heading: str) -> str:
+    """A heading without its letter case, spaces and punctuation."""
+    bare = re.sub(r"[\W_]+", "", heading.casefold())
+    return "" if re.fullmatch(r"unnamed\d+", bare) else _ALIASES.get(bare, bare)
+
+
+def is_heading(cell: str) -> bool:
+    word = key(cell)
+    return word in _KNOWN or word.removesuffix("id") in _KNOWN or word.startswith("parent")
+
+
+def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, int]:
+    """The position of each rank's column, coarse to fine. Raises where the header leaves a doubt."""
+    keys = table.keys
+    if ranks is not None:
+        return {rank: table.require(rank) for rank in ranks}
+    found = [
+        at
+        for at, word in enumerate(keys)
+        if word not in _NOT_RANKS and not re.search(r"([\W_](?i:id)|[a-z]I[dD])$", table.header[at])
+        if not (word.endswith("id") and word[:-2] in keys)
+    ]
+    linnaean = [at for at in found if keys[at] in LINNAEAN]
+    if "species" in keys:
+        # Beside a species column, these repeat what the ranks already say.
+        found = [at for at in found if keys[at] not in (*NAME, *RANK, "supercategory")]
+    if not found:
+        raise ValueError(f"no column of {', '.join(table.header)} looks like a rank: {RANKS_OPTION}")
+    if len({keys[at] for at in found}) < len(found):
+        raise ValueError(f"the header {', '.join(table.header)} names a rank twice")
+
+    if found == linnaean:
+        usual = sorted(found, key=lambda at: LINNAEAN.index(keys[at]))
+        # "class" may also mean the finest label, so the cells decide between the two orders.
+        found = found if usual == found else min(usual, found, key=lambda order: _nodes(table, order))
+    for coarse, fine in zip(found, found[1:]):
+        if coarse in linnaean and fine in linnaean:
+            continue
+        if keys[coarse] == "species" or not _nests(table, coarse, fine):
+            raise ValueError(
+                f"cannot tell whether column {table.header[fine]!r} is a rank below {table.header[coarse]!r}: "
+                f"{RANKS_OPTION}"
+            )
+    return {keys[at] if at in linnaean else table.header[at].lower(): at for at in found}
+
+
+def _nodes(table: Table, order: list[int]) -> int:
+    paths = set(table.select(order))
+    return len({path[: at + 1] for path in paths for at, name in enumerate(path) if name})
+
+
+def _nests(table: Table, coarse: int, fine: int) -> bool:
+    """Whether `fine` holds names that mostly stand under one `coarse` name each."""
+    pairs = {pair for pair in table.select([coarse, fine]) if all(pair)}
+    names = {name for _, name in pairs}
+    measured = bool(names) and all(re.fullmatch(r"-?\d+[.,]\d{2,}", name) for name in names)
+    return not measured and len(pairs) <= 1.5 * len(names) + 2

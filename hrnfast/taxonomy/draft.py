@@ -1,0 +1,97 @@
+"""Nodes in the order in which a source names them, before they are checked and numbered."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hrnfast.taxonomy.forest import MAX_NODES, check_depth, check_size
+
+
+@dataclass
+class Draft:
+    """What every reader returns. Optional lists are empty or have one entry a node."""
+
+    names: list[str] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)  # where each node first stands
+    ranks: Sequence[str] = ()
+    rank_of: list[int] = field(default_factory=list)
+    source_ids: list[str] = field(default_factory=list)
+    display_names: list[str] = field(default_factory=list)
+    classes: list[int] | None = None  # the node of each model column, where the source has an order
+    unit: str = "line"  # what `lines` counts
+
+    def describe(self, node: int) -> str:
+        return f"{self.names[node]!r} ({self.unit} {self.lines[node]})"
+
+    def spread(self, nodes: Iterable[int], values: Iterable[str]) -> list[str]:
+        """One text a node, from one a row: the first that is not blank."""
+        result = [""] * len(self.names)
+        for node, value in zip(nodes, values):
+            if node >= 0 and not result[node]:
+                result[node] = value
+        return result
+
+    def add_paths(self, paths: Iterable[Sequence[str]], lines: Iterable[int]) -> list[int]:
+        """Fill the draft from names that run from the top down, with "" for a missing rank.
+
+        Returns the node at which each path ends, -1 for one that is all blank.
+        """
+        names, ranked = self.names, bool(self.ranks)
+        children: dict[tuple[int, int, str], int] = {}
+
+        def child(parent: int, rank: int, name: str, line: int) -> int:
+            if not name:
+                return parent
+            node = children.setdefault((parent, rank if ranked else 0, name), len(names))
+            if node == len(names):
+                if node == MAX_NODES:
+                    check_size(node + 1)
+                names.append(name)
+                self.parents.append(parent)
+                self.lines.append(line)
+                if ranked:
+                    self.rank_of.append(rank)
+            return node
+
+        ends = []
+        stems: dict[tuple[str, ...], int] = {}  # siblings share all but their last name: walk that once
+        for path, line in zip(paths, lines):
+            stem = tuple(path[:-1])
+            node = stems.get(stem)
+            if node is None:
+                check_depth(len(path))
+                if ranked and any(path[len(self.ranks) :]):
+                    raise ValueError(
+                        f"{self.unit} {line} has {len(path)} names, but the ranks are {', '.join(self.ranks)}"
+                    )
+                node = -1
+                for rank, name in enumerate(stem):
+                    node = child(node, rank, name, line)
+                stems[stem] = node
+            ends.append(child(node, len(stem), path[-1], line) if path else -1)
+        return ends
+
+    def hang_unranked(self, names: Iterable[str], lines: Iterable[int]) -> None:
+        """Put each class whose ranks are all blank, such as "vehicle", at the top level under its name."""
+        added: dict[str, int] = {}
+        for column, (node, name, line) in enumerate(zip(classes := self.classes or [], names, lines)):
+            if node >= 0:
+                continue
+            if not name:
+                raise ValueError(f"{self.unit} {line} is a model column with no name at any rank")
+            classes[column] = added.setdefault(name, len(self.names))
+            if classes[column] == len(self.names):
+                self.names.append(name)
+                self.parents.append(-1)
+                self.lines.append(line)
+                self.rank_of.append(-1)
+
+
+def as_text(value: object) -> str:
+    """A value from Python, JSON or a DataFrame as a name or an id; None and NaN are blank."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or (isinstance(value, float) and value != value):
+        return ""
+    # pandas turns a column of whole numbers into floats as soon as one is missing.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

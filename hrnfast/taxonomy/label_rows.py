@@ -1,0 +1,130 @@
+"""A label file's rows with their labels still as text."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hrnfast.taxonomy import columns
+from hrnfast.taxonomy.draft import as_text
+from hrnfast.taxonomy.readers.headed import path_column
+from hrnfast.taxonomy.readers.nested import load_json, read_coco_categories
+from hrnfast.taxonomy.readers.options import Options
+from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, inat_paths, walk_folders
+from hrnfast.taxonomy.table import Table, read_rows
+from hrnfast.taxonomy.tree import Taxonomy
+
+Text = str | tuple[str, ...]  # a bare name, or a path with "" for a missing rank
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+
+
+@dataclass
+class LabelRows:
+    labels: list[list[Text]]
+    paths: list[Path]
+    splits: list[str]
+    lines: list[int]
+    ranks: Sequence[str] = ()  # what the cells of a path stand for
+    unit: str = "line"
+    tree: Taxonomy | None = None  # one that the file itself declares
+
+    def first_lines(self) -> dict[Text, int]:
+        first: dict[Text, int] = {}
+        for labels, line in zip(self.labels, self.lines):
+            for label in labels:
+                first.setdefault(label, line)
+        return first
+
+    def match(self, label: Text, line: int, taxonomy: Taxonomy) -> int:
+        named = [] if isinstance(label, str) else [rank for rank, name in zip(self.ranks, label) if name]
+        try:
+            return taxonomy.match(label, rank=named[-1] if named else None)
+        except ValueError as error:
+            raise ValueError(f"{self.unit} {line}: {error}") from None
+
+
+def read_label_rows(path: Path, taxonomy: Taxonomy | None, ranks: Sequence[str] | None) -> LabelRows:
+    if path.is_dir():
+        return _read_folders(path, ranks)
+    if path.suffix.lower() == ".json":
+        return _read_coco(path, ranks)
+    table = read_rows(path)
+    header = table.find_header(ranks or ())
+    table = table.without_title().under_header(0) if header is None else table.under_header(header)
+    labels, ranks = _read_cells(table, taxonomy, ranks)
+    split = table.find(columns.SPLIT)
+    splits = [cell.lower() for cell in table.column(split)] if split is not None else [""] * len(labels)
+    paths = []
+    if (image := table.find(columns.IMAGE)) is not None:
+        for cell, line, own in zip(table.column(image), table.lines, labels):
+            if own and not cell:
+                raise ValueError(f"line {line} has a label but no {table.header[image]}")
+            paths.append(path.parent / cell.replace("\\", "/"))
+    return LabelRows(labels, paths, splits, table.lines, ranks)
+
+
+def _read_cells(
+    table: Table, taxonomy: Taxonomy | None, ranks: Sequence[str] | None
+) -> tuple[list[list[Text]], Sequence[str]]:
+    """Each row's labels, and the ranks if they come from rank columns."""
+    if ranks is None and taxonomy is not None and columns.key(taxonomy.ranks[-1]) in table.keys:
+        ranks = [rank for rank in taxonomy.ranks if columns.key(rank) in table.keys]
+    single = path_column(table) if ranks is None else None
+    if single is None:
+        found = columns.rank_columns(table, ranks)
+        single = next(iter(found.values()))
+        if len(found) > 1 or table.keys[single] not in (*columns.NAME, "class", "category"):
+            return [[path] if any(path) else [] for path in table.select(found.values())], list(found)
+    several = table.keys[single] == "labels"
+    cells = table.column(single)
+    parsed: dict[str, list[Text]] = {}
+    for cell in set(cells):
+        names = filter(None, map(str.strip, cell.split(";") if several else [cell]))
+        parsed[cell] = [tuple(map(str.strip, name.split(" > "))) if " > " in name else name for name in names]
+    return [parsed[cell] for cell in cells], ()
+
+
+def _read_folders(root: Path, ranks: Sequence[str] | None) -> LabelRows:
+    rows = LabelRows([], [], [], [], ranks or (), "image")
+    folders = [entry for entry in walk_folders(root) if entry[3]]
+    names = sorted({"/".join(parts) for _, parts, _, _ in folders if parts})
+    spelt = dict(zip(names, inat_paths(names) or ()))
+    rows.ranks = SEVEN_RANKS if spelt else rows.ranks
+    for split, parts, folder, files in sorted(folders, key=lambda entry: entry[1]):
+        label: Text = tuple(spelt.get("/".join(parts), parts))
+        label = label[0] if len(label) == 1 else label
+        for name in files:
+            if name.lower().endswith(IMAGE_SUFFIXES):
+                rows.labels.append([label] if label else [])
+                rows.paths.append(folder / name)
+                rows.splits.append(split)
+    rows.lines = list(range(1, len(rows.labels) + 1))
+    return rows
+
+
+def _read_coco(path: Path, ranks: Sequence[str] | None) -> LabelRows:
+    data = load_json(path)
+    try:
+        draft, ids = read_coco_categories(data["categories"], Options(ranks=ranks))
+        tree = Taxonomy.from_draft(draft)[0]
+        label_of = {own: tree.path(node) for own, node in zip(ids, tree.classes.tolist())}
+        labels: dict[str, list[Text]] = defaultdict(list)
+        for annotation in data["annotations"]:
+            if (category := as_text(annotation["category_id"])) not in label_of:
+                raise ValueError(f"an annotation has the unknown category_id {category}")
+            labels[as_text(annotation["image_id"])].append(label_of[category])
+        images = [
+            (labels[as_text(image["id"])], path.parent / image["file_name"]) for image in data["images"]
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"a COCO file needs images, annotations and categories, but: {error!r}") from None
+    numbers = list(range(1, len(images) + 1))
+    return LabelRows(
+        [own for own, _ in images],
+        [file for _, file in images],
+        [""] * len(images),
+        numbers,
+        (),
+        "image",
+        tree,
+    )

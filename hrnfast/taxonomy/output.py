@@ -1,0 +1,56 @@
+"""Writing files: whole or not at all, and with text that a spreadsheet will not run."""
+
+import csv
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A temporary file beside `path` that takes its place if the block ends without an error."""
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device is written in place
+        yield Path(path)
+        return
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def guard(cell: object) -> object:
+    """Put ' before text that a spreadsheet would take for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip("'").startswith(FORMULA_STARTS) else cell
+
+
+def unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and cell.lstrip("'").startswith(FORMULA_STARTS) else cell
+
+
+@contextmanager
+def csv_writer(
+    path: str | os.PathLike[str] | None, header: Sequence[str]
+) -> Iterator[Callable[[Iterable[Iterable[object]]], None]]:
+    """A function that appends rows to a new CSV file, or to standard output if `path` is None."""
+    with ExitStack() as stack:
+        stream = sys.stdout
+        if path is not None:
+            stream = stack.enter_context(
+                stack.enter_context(replacing(path)).open("w", encoding="utf-8", newline="")
+            )
+        tabs = path is not None and Path(path).suffix.lower() == ".tsv"
+        writer = csv.writer(stream, delimiter="\t" if tabs else ",", lineterminator="\n")
+
+        def write(rows: Iterable[Iterable[object]]) -> None:
+            writer.writerows(map(guard, row) for row in rows)
+
+        write([header])
+        yield write

@@ -1,0 +1,192 @@
+"""Tables with a header: rank columns, a column of paths, or a column that names the parent."""
+
+from hrnfast.taxonomy import columns
+from hrnfast.taxonomy.draft import Draft
+from hrnfast.taxonomy.links import read_edges, read_records, set_ranks
+from hrnfast.taxonomy.readers.options import Options
+from hrnfast.taxonomy.readers.paths import mostly_arrows, split_paths
+from hrnfast.taxonomy.table import Table
+
+PARENT_OPTION = "name the column that holds the parent with parent= (--parent)"
+# iNaturalist's numbers for ranks.
+_RANK_LEVELS = {
+    **{70: "kingdom", 60: "phylum", 57: "subphylum", 53: "superclass", 50: "class", 47: "subclass"},
+    **{45: "infraclass", 43: "superorder", 40: "order", 37: "suborder", 35: "infraorder", 33: "superfamily"},
+    **{30: "family", 27: "subfamily", 25: "tribe", 24: "subtribe", 20: "genus", 15: "subgenus"},
+    **{10: "species", 5: "subspecies"},
+}
+
+
+def read_headed(table: Table, options: Options) -> Draft:
+    parent = _parent_column(table, options)
+    if parent is not None:
+        return _read_links(table, parent, options)
+    draft, ends = read_lineages(table, options)
+    _add_columns(draft, table, ends)
+    return draft
+
+
+def read_lineages(table: Table, options: Options) -> tuple[Draft, list[int]]:
+    """A table in which each row spells a whole path. Returns the node of each row as well."""
+    draft = Draft(unit=table.unit)
+    spelt = path_column(table) if options.format != "ranks" else None
+    if spelt is None and options.format == "paths":
+        spelt = table.find(columns.IMAGE) or 0
+    if spelt is not None:
+        draft.ranks = options.ranks or ()
+        ends, ranks = draft.add_paths(split_paths(table.column(spelt)), table.lines), {}
+    else:
+        ranks = columns.rank_columns(table, options.ranks)
+        draft.ranks = list(ranks)
+        ends = draft.add_paths(table.select(ranks.values()), table.lines)
+
+    # An id column belongs to the rank that it is named after, or else to the row.
+    twins = [table.find([columns.key(rank) + "id"]) for rank in ranks]
+    own = table.find((*columns.ID, "folder")) if table.find(columns.IMAGE) in (None, spelt) else None
+    draft.source_ids = draft.spread(ends, table.column(own) if own is not None else ())
+    for row, node in zip(table.rows, ends) if any(twin is not None for twin in twins) else ():
+        while node >= 0:
+            if (twin := twins[draft.rank_of[node]]) is not None and not draft.source_ids[node]:
+                draft.source_ids[node] = row[twin]
+            node = draft.parents[node]
+    return draft, ends
+
+
+def path_column(table: Table) -> int | None:
+    """The column whose cells read "A > B > C", unless Linnaean columns spell the same out."""
+    if sum(word in columns.LINNAEAN for word in table.keys) > 1:
+        return None
+    sample = table.take(range(min(len(table.rows), 500)))
+    return next((at for at in range(len(table.header)) if mostly_arrows(sample.column(at))), None)
+
+
+def _parent_column(table: Table, options: Options) -> int | None:
+    if options.parent is not None:
+        return table.require(str(options.parent))
+    if options.format in ("ranks", "paths") or (
+        options.format is None
+        and options.ranks
+        and all(columns.key(rank) in table.keys for rank in options.ranks)
+    ):
+        return None
+    found = [at for at, word in enumerate(table.keys) if word.startswith("parent")]
+    if len(found) > 1:
+        found = [at for at in found if table.keys[at].endswith("id")] or found
+    if len(found) > 1:
+        raise ValueError(
+            f"{' and '.join(table.header[at] for at in found)} could each be the parent: {PARENT_OPTION}"
+        )
+    if found:
+        return found[0]
+    if "ancestry" in table.keys or (len(table.keys) == 2 and table.find(columns.CHILD) is not None):
+        if (named := table.find(columns.PARENT)) is not None:
+            return named
+    if options.format == "edges":
+        return 0
+    if options.format is not None or _refers_to_rows(table):
+        raise ValueError(
+            f"cannot tell how the columns {', '.join(table.header)} form a tree: {PARENT_OPTION}"
+        )
+    return None
+
+
+def _refers_to_rows(table: Table) -> bool:
+    """Whether some column looks like references to other rows, under a heading that does not say so."""
+    if any(word in (*columns.LINNAEAN, *columns.OTHER_RANKS, *columns.IMAGE) for word in table.keys):
+        return False
+    cells = [table.column(at) for at, word in enumerate(table.keys) if word and word not in columns.COLUMN]
+    return any(
+        2 * sum(cell in known and cell != own for cell, own in zip(other, ids) if cell) >= len(ids) > 1
+        for ids in cells
+        if len(known := set(ids)) == len(ids)
+        for other in cells
+        if other is not ids and ("" in other or not set(other) <= known)  # a top level must exist
+    )
+
+
+def _read_links(table: Table, parent: int, options: Options) -> Draft:
+    own = _id_column(table, parent)
+    if (accepted := table.find(["acceptednameusageid"])) is not None:  # synonyms are no nodes
+        table = table.take(at for at, row in enumerate(table.rows) if row[accepted] in ("", row[own]))
+    if table.keys[parent] == "ancestry":
+        table = _with_ancestors(table, own, parent)
+    ids, above = table.column(own), table.column(parent)
+    is_id = table.keys[own] in columns.ID or options.format == "ids"
+    if options.format == "edges" or not (is_id or (len(table.keys) > 2 and set(above) <= {"", *ids})):
+        return read_edges(zip(above, ids), table.lines, options.multiple_parents, table.unit)
+
+    name = table.find(columns.NAME)
+    names = table.column(name) if name is not None else ()
+    draft, nodes = read_records(ids, above, table.lines, options.multiple_parents, table.unit, names)
+    if (source := table.find(["sourceid"])) is not None:
+        draft.source_ids = draft.spread(nodes, table.column(source))
+    if (rank := table.find(columns.RANK)) is not None:
+        set_ranks(draft, draft.spread(nodes, map(str.lower, table.column(rank))))
+    elif (rank := table.find(["ranklevel"])) is not None:
+        set_ranks(draft, draft.spread(nodes, map(_rank_at_level, table.column(rank))))
+    _add_columns(draft, table, nodes)
+    return draft
+
+
+def _rank_at_level(cell: str) -> str:
+    level = cell.replace(",", ".").removesuffix(".0")
+    return _RANK_LEVELS.get(int(level), f"level {level}") if level.isdecimal() else level and f"level {level}"
+
+
+def _id_column(table: Table, parent: int) -> int:
+    """The column that the parent column refers to."""
+    twin = table.keys[parent].removeprefix("parent")
+    named = (table.find([word]) for word in (twin, *columns.ID, *columns.CHILD, *columns.NAME) if word)
+    others = [at for at, word in enumerate(table.keys) if at != parent and word]
+    candidates = [at for at in named if at is not None and at != parent] or others
+    if not candidates:
+        raise ValueError(f"beside {table.header[parent]!r}, a column must name the node itself")
+    parents = set(table.column(parent))
+    return max(candidates, key=lambda at: len(parents.intersection(table.column(at)) - {""}))
+
+
+def _with_ancestors(table: Table, own: int, ancestry: int) -> Table:
+    """Cut each "1/2/3" down to the parent, and add a row for every ancestor that has none."""
+    known = set(table.column(own))
+    for row, line in list(zip(table.rows, table.lines)):
+        chain = row[ancestry].split("/")
+        row[ancestry] = chain[-1]
+        while chain and chain[-1] and chain[-1] not in known:
+            added = [""] * len(row)
+            known.add(chain[-1])
+            added[own], added[ancestry] = chain.pop(), chain[-1] if chain else ""
+            table.rows.append(added)
+            table.lines.append(line)
+    return table
+
+
+def _add_columns(draft: Draft, table: Table, nodes: list[int]) -> None:
+    """Keep the display names and the model's column order, where the table has them."""
+    if (display := table.find(columns.DISPLAY)) is not None:
+        draft.display_names = draft.spread(nodes, table.column(display))
+    order = table.find(columns.COLUMN)
+    if order is None or (table.keys[order] == "classid" and "class" in table.keys):
+        return
+    try:
+        draft.classes = _class_order(table, order, nodes)
+    except ValueError:
+        if table.keys[order] != "classid":  # that heading is also used for ids that are no positions
+            raise
+
+
+def _class_order(table: Table, order: int, nodes: list[int]) -> list[int] | None:
+    owners: dict[int, int] = {}
+    heading = table.header[order]
+    for cell, node, line in zip(table.column(order), nodes, table.lines):
+        for number in cell.split():
+            if node < 0 or not (number := number.removesuffix(".0")).isdecimal():
+                raise ValueError(
+                    f"{table.unit} {line}: {heading} must be a taxon's column number, not {cell!r}"
+                )
+            if owners.setdefault(int(number), node) != node:
+                raise ValueError(f"{table.unit} {line}: {heading} {number} already belongs to another taxon")
+    first = 0 if 0 in owners else 1
+    for number in range(first, first + len(owners)):
+        if number not in owners:
+            raise ValueError(f"{heading} runs up to {max(owners)}, but no row has {number}")
+    return [owners[number] for number in sorted(owners)] or None

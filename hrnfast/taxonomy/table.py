@@ -1,0 +1,176 @@
+"""Delimited text as people save it: any common delimiter, a title, empty rows, padded cells."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TextIO
+
+from hrnfast.taxonomy.columns import is_heading, key
+from hrnfast.taxonomy.draft import as_text
+from hrnfast.taxonomy.forest import MAX_FILE_BYTES
+from hrnfast.taxonomy.output import unguard
+
+_SAMPLE = 200  # lines from which the layout is judged
+_TITLE_ROWS = 8
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Put the file's name in front of whatever is wrong with its content."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8 (in Excel: CSV UTF-8)") from None
+    except RecursionError:
+        raise ValueError(
+            f"{path}: the nesting is past the limit of depth; list ids and parents instead"
+        ) from None
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def open_text(path: Path) -> TextIO:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"the file is past the limit of {MAX_FILE_BYTES // 2**30} GiB")
+    return path.open(encoding="utf-8-sig")
+
+
+@dataclass
+class Table:
+    """Rows of stripped cells with their line numbers. Under a header, all are as wide as it is."""
+
+    rows: list[list[str]]
+    lines: list[int]
+    header: Sequence[str] = ()
+    unit: str = "line"
+
+    @classmethod
+    def from_records(cls, records: Sequence[Mapping[str, object]]) -> "Table":
+        """JSON objects as rows. Members that are lists or objects themselves are left out."""
+        scalars = (
+            name for item in records for name, value in item.items() if not isinstance(value, list | dict)
+        )
+        header = list(dict.fromkeys(scalars))
+        rows = [[as_text(item.get(name)) for name in header] for item in records]
+        return cls(rows, list(range(1, len(rows) + 1)), header, "record")
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [key(heading) for heading in self.header]
+
+    def find(self, words: Iterable[str]) -> int | None:
+        """The column under the first of these keys that the header has."""
+        return next((self.keys.index(word) for word in words if word in self.keys), None)
+
+    def require(self, heading: str) -> int:
+        if (at := self.find([key(heading)])) is None:
+            raise ValueError(f"there is no column {heading!r}; the header has {', '.join(self.header)}")
+        return at
+
+    def column(self, at: int) -> list[str]:
+        return [row[at] for row in self.rows]
+
+    def select(self, columns: Iterable[int]) -> Iterator[tuple[str, ...]]:
+        return zip(*map(self.column, columns))
+
+    def take(self, positions: Iterable[int]) -> "Table":
+        kept = list(positions)
+        return Table([self.rows[at] for at in kept], [self.lines[at] for at in kept], self.header, self.unit)
+
+    @property
+    def width(self) -> int:
+        """The usual number of cells in a row, not counting blanks at its end."""
+        widths = Counter(map(len, self.rows[:_SAMPLE]))
+        return max(widths, key=lambda width: (widths[width], width))
+
+    def find_header(self, expected: Sequence[str] = ()) -> int | None:
+        """The position of a row near the top that reads as a header, or that has the `expected` headings."""
+        for at, row in enumerate(self.rows[:_TITLE_ROWS]):
+            if expected and {*map(key, expected)} <= {*map(key, row)}:
+                return at
+            known = sum(map(is_heading, row))
+            if known >= 2 or (known and self.width == 1):
+                return at
+        return None
+
+    def without_title(self) -> "Table":
+        """Drop comments at the top, and lone cells there that nothing else in the file refers to."""
+        start, lone = 0, self.width > 1
+        for row in self.rows[:-1]:
+            titled = lone and len(row) == 1 and start < _TITLE_ROWS
+            if not row[0].startswith("#") and not (titled and not self.recurs(row[0], start)):
+                break
+            start += 1
+        return self.take(range(start, len(self.rows))) if start else self
+
+    def recurs(self, cell: str, after: int = 0) -> bool:
+        return any(
+            cell in row and row != self.rows[after] for row in itertools.islice(self.rows, after + 1, None)
+        )
+
+    def under_header(self, at: int) -> "Table":
+        """The rows below row `at`, with that row as their header."""
+        header, width = self.rows[at], len(self.rows[at])
+        table = self.take(below for below in range(at + 1, len(self.rows)) if self.rows[below] != header)
+        if not table.rows:
+            raise ValueError(f"there are no rows below the header on line {self.lines[at]}")
+        for row, line in zip(table.rows, table.lines):
+            if len(row) > width:
+                raise ValueError(
+                    f"line {line} has {len(row)} cells, but the header has {width}; "
+                    "a name that holds the delimiter needs quotes"
+                )
+            row += [""] * (width - len(row))
+        table.header = header
+        return table
+
+
+def read_rows(path: Path, delimiter: str | None = None) -> Table:
+    """The rows that hold anything, without the blank cells at their ends. No header is taken off."""
+    table = Table([], [])
+    with open_text(path) as stream:
+        sample = list(itertools.islice(stream, _SAMPLE))
+        if any("\0" in line for line in sample):
+            raise ValueError("this is not UTF-8 text; save it as UTF-8 (in Excel: CSV UTF-8)")
+        if sample and len(hint := sample[0].strip("\n")) == 5 and hint.startswith("sep="):  # Excel's own hint
+            delimiter, sample[0] = hint[4], "\n"
+        delimiter = delimiter or _delimiter(sample)
+        reader = csv.reader(itertools.chain(sample, stream), delimiter=delimiter, skipinitialspace=True)
+        line = 1
+        for cells in reader:
+            row = [unguard(cell) if cell[:1] == "'" else cell for cell in map(str.strip, cells)]
+            if reader.line_num > line:
+                _check_quotes(row, delimiter, line, table)
+            while row and not row[-1]:
+                row.pop()
+            if row:
+                table.rows.append(row)
+                table.lines.append(line)
+            line = reader.line_num + 1
+    if not table.rows:
+        raise ValueError("the file is empty")
+    return table
+
+
+def _delimiter(sample: list[str]) -> str:
+    """The one that splits the most lines, and most evenly. A file of single cells gets a tab."""
+    filled = [line for line in sample if line.strip() and not line.startswith("# ")]
+    scores = {}
+    for delimiter in "\t;,|":
+        widths = Counter(len(row) for row in csv.reader(filled, delimiter=delimiter, skipinitialspace=True))
+        del widths[1]
+        scores[delimiter] = widths.total() + max(widths.values(), default=0)
+    best = max(scores, key=scores.__getitem__)
+    return best if scores[best] >= 0.7 * len(filled) else "\t"
+
+
+def _check_quotes(row: list[str], delimiter: str, line: int, above: Table) -> None:
+    """A cell may span lines, but one that holds whole rows comes from a stray quote."""
+    needed = above.width - 1 if above.rows else 1
+    if any(part.count(delimiter) >= needed for cell in row for part in cell.split("\n")[1:]):
+        raise ValueError(f"line {line} opens a quote that it does not close")

@@ -19,11 +19,19 @@ _MODULES = {
     "TopK": "decoding",
     "linear_tree_loss": "head",
     "TreeHead": "head",
+    "learn_taxonomy": "taxonomy.learn",
+    "TreeClassifier": "taxonomy.learn",
+    "RelaxedClassifier": "taxonomy.learn",
     "HRN": "models.hrn",
     "load": "runs",
     "train": "training",
     "export_onnx": "deploy",
     "Predictor": "deploy",
+    "read_labels": "taxonomy.labels",
+    "FlatClassifier": "models.flat",
+    "carry": "training.carry",
+    "ShardedTreeHead": "head.sharded",
+    "import_hrn": "training.authors",
 }
 __all__ = list(_MODULES)
 

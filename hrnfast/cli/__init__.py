@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from keyword import iskeyword
 
 from hrnfast._extras import require
 
-COMMANDS = ("demo", "train", "predict", "evaluate", "compare", "decode", "export", "taxonomy")
+COMMANDS = ("demo", "train", "predict", "evaluate", "compare", "decode", "export", "import", "taxonomy")
 USER_ERRORS = (ValueError, OSError, ImportError, LookupError, TypeError)
 
 
@@ -19,11 +20,12 @@ def main(args: Sequence[str] | None = None) -> None:
         )
         app.callback(help="Classify into a taxonomy.")(lambda: None)
         for name in args[:1] if args and args[0] in COMMANDS else COMMANDS:
-            module = import_module(f"hrnfast.cli.{name}")
+            identifier = f"{name}_" if iskeyword(name) else name
+            module = import_module(f"hrnfast.cli.{identifier}")
             if hasattr(module, "app"):
                 app.add_typer(module.app, name=name)
             else:
-                app.command(name)(getattr(module, name))
+                app.command(name)(getattr(module, identifier))
         app(args, prog_name="hrnfast")
     except USER_ERRORS as error:
         print(f"error: {error}", file=sys.stderr)

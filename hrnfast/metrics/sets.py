@@ -1,0 +1,121 @@
+"""Metrics for samples that have several labels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from hrnfast.metrics.counts import harmonic_mean, macro, macro_by_rank, pooled, ratio
+from hrnfast.metrics.ranking import AveragePrecision
+from hrnfast.ops import path_sum, subtree_max
+from hrnfast.taxonomy.relations import Relations
+
+if TYPE_CHECKING:
+    from hrnfast.taxonomy.tree import Taxonomy
+
+
+class LabelSetMetrics:
+    """Accumulates the multi-label figures, in memory that depends on the taxonomy alone.
+
+    C-P, C-R, O-P, O-R, their F1s and mAP cover the taxonomy's classes; the other figures cover every node.
+    Nodes below a coarse label are unknown and not scored, unless the labels are ``complete``: then
+    whatever is not labelled is absent, as the published multi-label benchmarks have it.
+    """
+
+    def __init__(self, taxonomy: Taxonomy, complete: bool = False) -> None:
+        self.taxonomy, self.complete = taxonomy, complete
+        self._tree = Relations(taxonomy)
+        self._classes = taxonomy.classes.unique()
+        self._totals: Counter[str] = Counter()
+        # Hits, answers and labels of each node; right and scored rows of each rank.
+        self._counts = torch.zeros(3, len(taxonomy), dtype=torch.int64, device=taxonomy.device)
+        self._ranks = self._counts.new_zeros(2, len(taxonomy.ranks))
+        self._pooled_ranking = AveragePrecision(device=taxonomy.device)
+        self._class_ranking = AveragePrecision(len(self._classes), taxonomy.device)
+
+    @torch.no_grad()
+    def update(self, chosen: Tensor, target: Tensor, scores: Tensor | None = None) -> None:
+        """Add a batch.
+
+        Args:
+            chosen: bool [B, N], the predicted nodes.
+            target: node ids, [B] or [B, K] padded with -1, or a bool mask [B, N]. Ancestors are implied,
+                and a row with no label is left out.
+            scores: [B, N] in [0, 1], for mAP and AU(PRC).
+        """
+        labelled = self._as_mask(target)
+        for name, values in ("chosen", chosen), ("target", labelled), ("scores", scores):
+            if values is not None and values.shape != (len(labelled), self._tree.size):
+                raise ValueError(
+                    f"{name} must be [{len(labelled)}, {self._tree.size}], got {[*values.shape]}"
+                )
+        if chosen.dtype != torch.bool:
+            raise TypeError(f"chosen must be a bool mask, not {chosen.dtype}")
+        kept = labelled.any(1)
+        truth, chosen = self._with_ancestors(labelled[kept]), chosen.to(kept.device)[kept]
+        unknown = torch.zeros_like(truth) if self.complete else self._below_coarse_labels(truth)
+        if scores is not None:
+            scores, classes = scores.to(kept.device)[kept], self._classes
+            self._pooled_ranking.update(scores, truth, unknown)
+            self._class_ranking.update(scores[:, classes], truth[:, classes], unknown[:, classes])
+
+        closed = self._with_ancestors(chosen)
+        consistent = (closed == chosen).all(1)
+        chosen, closed = chosen & ~unknown, closed & ~unknown
+        self._counts += torch.stack([chosen & truth, chosen, truth]).sum(1)
+        differs, scored = self._any_by_rank(chosen != truth), self._any_by_rank(truth)
+        self._ranks += torch.stack([scored & ~differs, scored]).sum(1)
+        sums = {
+            "count": kept,
+            "hits": closed & truth,
+            "claims": closed,
+            "labels": truth,
+            "exact": (closed == truth).all(1),
+            "consistent": consistent,
+        }
+        self._totals.update({name: int(values.count_nonzero()) for name, values in sums.items()})
+
+    def _as_mask(self, target: Tensor) -> Tensor:
+        if target.dtype == torch.bool:
+            return target.to(self.taxonomy.device)
+        nodes = self._tree.checked(target, "target")
+        mask = nodes.new_zeros(len(nodes), self._tree.size + 1, dtype=torch.bool)
+        return mask.scatter_(1, (nodes[:, None] if nodes.dim() == 1 else nodes) + 1, True)[:, 1:]
+
+    def _with_ancestors(self, mask: Tensor) -> Tensor:
+        return subtree_max(mask.float(), self.taxonomy.plan) > 0
+
+    def _below_coarse_labels(self, truth: Tensor) -> Tensor:
+        rows, nodes = truth.nonzero(as_tuple=True)
+        ends = torch.nn.functional.pad(truth.float(), (0, 1))
+        ends[rows, self._tree.parents[nodes]] = 0
+        return (path_sum(ends[:, :-1], self.taxonomy.plan) > 0) & ~truth
+
+    def _any_by_rank(self, mask: Tensor) -> Tensor:
+        rows, nodes = mask.nonzero(as_tuple=True)
+        found = mask.new_zeros(len(mask), self._tree.ranks + 1)
+        found[rows, self._tree.rank_of[nodes]] = True
+        return found[:, :-1]
+
+    def compute(self) -> dict[str, Any]:
+        """The figures so far, as plain JSON. docs/metrics.md defines each."""
+        totals, ranks, classes = self._totals, self.taxonomy.ranks, self._counts[:, self._classes]
+        right, scored = self._ranks.tolist()
+        per_class = macro(classes)
+        per_class["f1"] = harmonic_mean(per_class["precision"], per_class["recall"])
+        return {
+            "count": totals["count"],
+            "accuracy": dict(zip(ranks, map(ratio, right, scored))),
+            "support": dict(zip(ranks, scored)),
+            **macro_by_rank(self._counts, self.taxonomy),
+            "auprc": self._pooled_ranking.compute(),
+            "hierarchical": pooled(totals["hits"], totals["claims"], totals["labels"]),
+            "exact_match": ratio(totals["exact"], totals["count"]),
+            "consistency": ratio(totals["consistent"], totals["count"]),
+            **{f"class_{name}": value for name, value in per_class.items()},
+            **{f"overall_{name}": value for name, value in pooled(*classes.sum(1)).items()},
+            "map": self._class_ranking.compute(),
+        }

@@ -1,0 +1,78 @@
+"""What the networks with one output for each node have in common."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hrnfast.models.method import Backbone, Method
+from hrnfast.ops import path_sum
+from hrnfast.taxonomy.tree import Taxonomy
+
+TINY = 1e-7
+
+
+class PerNode(Method):
+    """A network whose outputs may contradict each other, with scores that never do.
+
+    A class scores the sum of the logits on its path. The softmax of those sums is the network's independent
+    outputs (a sigmoid for each node, or a softmax for each level) given that they form one whole path.
+    """
+
+    kind = "flat"
+
+    def logits(self, features: Tensor) -> Tensor:
+        """[B, N], in node order."""
+        raise NotImplementedError
+
+    def score(self, features: Tensor) -> Tensor:
+        sums = path_sum(self.logits(features).float(), self.taxonomy.plan)
+        return sums.index_select(1, self.taxonomy.classes)
+
+    def node_scores(self, features: Tensor) -> Tensor:
+        return self.logits(features).float().sigmoid()
+
+
+def logit(probability: Tensor) -> Tensor:
+    probability = probability.float().clamp(TINY, 1 - TINY)
+    return (probability / (1 - probability)).log()
+
+
+class Standardise(nn.Module):
+    """Zero mean and unit variance once fitted. A missing value (NaN) becomes the mean."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+
+    def fit(self, features: Tensor) -> None:
+        self.scale.fill_(1)
+        self.mean.copy_(features.nanmean(0).nan_to_num())
+        deviation = self(features).std(0, correction=0)
+        self.scale.copy_(deviation.where(deviation > TINY, 1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.where(features.isnan(), 0, (features - self.mean) / self.scale)
+
+
+class LabelSets(PerNode):
+    """A network over pooled or tabular features that can give a sample several labels."""
+
+    label_sets = True
+
+    def __init__(self, taxonomy: Taxonomy, backbone: Backbone, pretrained: bool, **options: Any) -> None:
+        super().__init__(taxonomy, backbone, pretrained, **options)
+        self.standardise = Standardise(self.width)
+
+    def prepare(self, features: Tensor | None, target: Tensor) -> None:
+        if features is not None:
+            self.standardise.fit(features.to(self.standardise.mean))
+
+    def label_set(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """bool [B, N], the nodes that pass 0.5 along with all their ancestors; and each node's score."""
+        scores = self.node_scores(features)
+        return path_sum((scores > 0.5).logical_not().float(), self.taxonomy.plan) == 0, scores

@@ -1,0 +1,6 @@
+"""Output layers for taxonomies too large to score whole."""
+
+from hrnfast.head.loss import linear_tree_loss
+from hrnfast.head.module import TreeHead, is_large
+
+__all__ = ["TreeHead", "is_large", "linear_tree_loss"]

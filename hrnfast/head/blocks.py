@@ -1,0 +1,115 @@
+"""One block of the fused layer in plain torch, sized for a CPU's cache.
+
+The functions mirror those of `hrnfast.kernels.softmax` and `hrnfast.kernels.fold`, which state what
+they compute.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hrnfast.head.layout import Tiles
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. Large float32 products go to oneDNN, which on AMD processors is twice as fast as MKL."""
+    # oneDNN generates code for each new shape, which only a large block repays.
+    large = min(*a.shape, b.shape[1]) >= 128 and a.is_contiguous()
+    onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if large and onednn and a.is_cpu and a.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return a @ b
+
+
+def _shift(peak: Tensor) -> Tensor:
+    return peak.masked_fill(peak == -math.inf, 0)
+
+
+def _log_sum_exp_(scores: Tensor) -> Tensor:
+    shift = _shift(scores.amax(1))
+    return scores.sub_(shift[:, None]).exp_().sum(1).log_().add_(shift)
+
+
+def _sides(bounds: Tensor, start: int, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Most rows see a whole block on one side, and need no mask.
+
+    Returns that side [R, 1] (0 inside, 1 outside), the other rows [M], and their two masks [M, T].
+    """
+    local = (bounds - start).clamp_(0, width)
+    a, b, c, d = local.unbind(1)
+    mixed = ((d - a < width) | ((c - b) % width != 0)).nonzero()[:, 0]
+    side = (b == c).long()[:, None]
+    a, b, c, d = local[mixed, :, None].unbind(1)
+    column = torch.arange(width, dtype=local.dtype, device=local.device)
+    inside = (column >= b) & (column < c)
+    return side, mixed, inside, (column >= a) & (column < d) & ~inside
+
+
+def add_totals(
+    totals: Tensor, x: Tensor, w: Tensor, bias: Tensor, spread: Tensor | None, bounds: Tensor, start: int
+) -> None:
+    scores = matmul(x, w.T).add_(bias)
+    if spread is not None:
+        finite = scores if bias.isfinite().all() else scores.masked_fill(spread == 0, 0)
+        totals[0, :, 2] += finite @ spread
+    side, mixed, inside, outside = _sides(bounds, start, len(w))
+    kept = scores[mixed]
+    block = scores.new_full((len(x), 2), -math.inf).scatter_(1, side, _log_sum_exp_(scores)[:, None])
+    if len(mixed):
+        block[mixed] = torch.stack([_log_sum_exp_(kept.where(m, -math.inf)) for m in (inside, outside)], 1)
+    totals[0, :, :2] = torch.logaddexp(totals[0, :, :2], block)
+
+
+def score_gradient(
+    totals: Tensor,
+    upstream: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    spread: Tensor | None,
+    bounds: Tensor,
+    start: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    scores = matmul(x, w.T).add_(bias)
+    side, mixed, inside, outside = _sides(bounds, start, len(w))
+    kept, shift = scores[mixed], _shift(totals)
+    gradient = scores.sub_(shift.gather(1, side)).exp_().mul_(upstream.gather(1, side))
+    if len(mixed):
+        shift, scale = shift[mixed], upstream[mixed]
+        terms = kept.sub_(shift[:, :1].where(inside, shift[:, 1:2])).exp_()
+        gradient[mixed] = terms.mul_(scale[:, :1].where(inside, scale[:, 1:2])).where(inside | outside, 0)
+    if spread is not None:
+        gradient.addr_(upstream[:, 2], spread)
+    return gradient.to(dtype), gradient.sum(0, keepdim=True)
+
+
+def _ancestry(tiles: Tiles, start: int, stop: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each tile's own positions then its spine's [tiles, M], and the matrices A [tiles, size, M]."""
+    first, last = start // tiles.size, -(-stop // tiles.size)
+    at = torch.arange(start, last * tiles.size, dtype=torch.int32, device=tiles.order.device)
+    at = at.view(-1, tiles.size)
+    spines = tiles.spines[first:last, : int(tiles.lengths[first:last].max())]
+    sources = torch.cat([at.masked_fill(at >= stop, -1), spines], 1)
+    ends = tiles.leave[sources].masked_fill_(sources < 0, 0)
+    return sources, ((sources[:, None] <= at[..., None]) & (at[..., None] < ends[:, None])).to(dtype)
+
+
+def fold(weight: Tensor, tiles: Tiles, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+    sources, below = _ancestry(tiles, start, stop, dtype)
+    rows = weight.index_select(0, tiles.order[sources.flatten()]).to(dtype)
+    return (below @ rows.unflatten(0, sources.shape)).flatten(0, 1)[: stop - start]
+
+
+def unfold(folded: Tensor, tiles: Tiles, start: int, gradient: Tensor, crown: Tensor) -> None:
+    count, size = len(folded), tiles.size
+    sources, below = _ancestry(tiles, start, start + count, folded.dtype)
+    if count % size:
+        folded = torch.nn.functional.pad(folded, (0, 0, 0, -count % size))
+    folded = folded.unflatten(0, (-1, size))
+    own = (below[..., :size].mT @ folded).flatten(0, 1)[:count]
+    gradient.index_copy_(0, tiles.order[start : start + count].long(), own.to(gradient.dtype))
+    spines = sources[:, size:].flatten()
+    shares = (below[..., size:].mT @ folded).flatten(0, 1)
+    crown.index_add_(0, tiles.slots[spines], shares.to(crown.dtype))  # padding adds zeros

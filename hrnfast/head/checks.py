@@ -1,0 +1,55 @@
+"""Argument checks for functions that take an output layer in place of its scores."""
+
+import torch
+from torch import Tensor
+
+from hrnfast import decoding
+from hrnfast.ops.checks import FLOATS, check_kind
+from hrnfast.taxonomy.plan import Plan
+
+
+def layer_size(plan: Plan, kind: str) -> int:
+    """How many scores a row has."""
+    check_kind(kind)
+    return plan.width if kind == "flat" else plan.size
+
+
+def check_features(features: Tensor, weight: Tensor) -> None:
+    if not isinstance(features, Tensor) or features.dtype not in FLOATS:
+        found = features.dtype if isinstance(features, Tensor) else type(features).__name__
+        raise TypeError(f"features must be a floating-point tensor, not {found}")
+    if features.dim() != 2 or features.shape[1] != weight.shape[1]:
+        raise ValueError(f"features must have shape [B, {weight.shape[1]}], not {list(features.shape)}")
+    if features.device != weight.device:
+        raise ValueError(f"features are on {features.device}, but the weight is on {weight.device}")
+    if features.dtype != weight.dtype and not torch.is_autocast_enabled(features.device.type):
+        raise TypeError(f"features are {features.dtype}, but the weight is {weight.dtype}")
+
+
+def check_layer(features: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, kind: str) -> None:
+    size = layer_size(plan, kind)
+    if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
+        raise TypeError("weight must be a tensor, and bias a tensor or None")
+    if weight.dim() != 2 or weight.shape[0] != size or not weight.shape[1]:
+        hint = (
+            '; for one row per class pass kind="flat"' if weight.shape[:1] == (plan.width,) != (size,) else ""
+        )
+        raise ValueError(f'kind="{kind}" needs a weight of shape [{size}, F], not {list(weight.shape)}{hint}')
+    if bias is not None and (bias.shape != (size,) or bias.device != weight.device):
+        raise ValueError(
+            f"bias must have shape [{size}] on {weight.device}, not {list(bias.shape)} on {bias.device}"
+        )
+    check_features(features, weight)
+
+
+def check_sparse(sparse: bool, kind: str) -> None:
+    if sparse and kind != "conditional":
+        raise ValueError(
+            f'sparse gradients need kind="conditional": with "{kind}" every weight has a gradient'
+        )
+
+
+def checked_topk(plan: Plan, k: int, rank: str | int | None) -> tuple[int, int]:
+    if k < 1:
+        raise ValueError(f"k must be at least 1, not {k}")
+    return int(k), decoding._rank_position(plan, rank)

@@ -1,0 +1,139 @@
+"""Index tables that put an output layer's rows in the order in which its kind reads them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hrnfast.taxonomy.plan import Plan
+from hrnfast.taxonomy.tree import Taxonomy
+
+CLASSES, LEAVES = -1, -2
+
+
+class Tiles(NamedTuple):
+    """A tree in depth-first order, cut into runs of `size` positions. All int32.
+
+    A tile's spine is the path above its first node; the crown is the union of the spines.
+    """
+
+    size: int
+    order: Tensor  # [N] the weight row at each position
+    leave: Tensor  # [N] the position after each subtree
+    spines: Tensor  # [tiles, height] positions, padded with -1
+    lengths: Tensor  # [tiles]
+    slots: Tensor  # [N] a crown position's index in `crown`
+    crown: Tensor  # [K] weight rows
+
+
+class Families(NamedTuple):
+    """The children of v are `children[offsets[v]:offsets[v + 1]]`; v = N gives the top level."""
+
+    offsets: Tensor  # [N + 2] int32
+    children: Tensor  # [N] int32
+    places: Tensor  # [N] each node's index in `children`
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The weight rows that one process holds, sorted so that every set the loss sums over is a run.
+
+    A key is a depth-first position or, for `"conditional"`, a place in `Families.children`.
+    """
+
+    order: Tensor  # [n] rows of the weight
+    keys: Tensor  # [n] ascending; -1 for a row that is only there as an ancestor
+    tiles: Tiles | None = None  # "hrn" only, with the plan of the same rows
+    plan: Plan | None = None
+
+
+def ancestors(nodes: Tensor, parents: Tensor, height: int) -> Tensor:
+    """[len(nodes), height]: each node, its parent and so on upward, then -1."""
+    steps = [nodes]
+    for _ in range(height - 1):
+        steps.append(parents[steps[-1]].masked_fill(steps[-1] < 0, -1))
+    return torch.stack(steps, 1)
+
+
+def cut(order: Tensor, parents: Tensor, leave: Tensor, depth: int) -> Tiles:
+    """Tiles for a tree whose `parents` and `leave` are given by, and as, depth-first positions."""
+    # Ancestor matrices cost `size` products a weight: free on matrix units, not on a CPU.
+    size = 128 if order.is_cuda else 64
+    spines = ancestors(parents[::size], parents, depth)
+    crown = spines[spines >= 0].unique()
+    slots = torch.zeros_like(order).index_put_((crown,), torch.arange(len(crown), device=order.device))
+    tables = order, leave, spines, (spines >= 0).sum(1), slots, order[crown]
+    return Tiles(size, *(table.int() for table in tables))
+
+
+def inverse(order: Tensor) -> Tensor:
+    """The inverse of a permutation."""
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+class Layout:
+    """One taxonomy's tables on one device. Those of a kind are built when it is first used."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.parents, self.enter, self.leave = plan, plan.parents, plan.enter, plan.leave
+        self.leaf = self.leave - self.enter == 1
+        self.classes_are_leaves = bool(self.leaf[plan.classes].all())
+        self._columns: dict[str, Columns] = {}
+        self._answers: dict[int, Tensor] = {}
+
+    @cached_property
+    def families(self) -> Families:
+        groups = self.parents % (len(self.parents) + 1)
+        children = groups.argsort(stable=True)
+        ends = groups.bincount(minlength=len(groups) + 1).cumsum(0)
+        return Families(torch.cat([ends.new_zeros(1), ends]).int(), children.int(), inverse(children))
+
+    def answers(self, rank: int) -> Tensor:
+        """[N] int8 for a search: 1 for a node that may be returned, 0 above one, -1 for the others.
+
+        `rank` is a position among the ranks, CLASSES or LEAVES.
+        """
+        if rank not in self._answers:
+            if rank == CLASSES:
+                wanted = torch.zeros_like(self.leaf).index_fill_(0, self.plan.classes, True)
+            else:
+                wanted = self.leaf if rank == LEAVES else self.plan.rank_of == rank
+            before = self.enter.new_zeros(len(wanted) + 1).index_fill_(0, self.enter[wanted] + 1, 1).cumsum(0)
+            leads = before[self.leave] > before[self.enter]
+            self._answers[rank] = wanted.char() + leads.char() - 1
+        return self._answers[rank]
+
+    def columns(self, kind: str) -> Columns:
+        """The whole layer's rows."""
+        if kind not in self._columns:
+            with torch.inference_mode(False):  # autograd will save these as indices
+                self._columns[kind] = self._whole(kind)
+        return self._columns[kind]
+
+    def keys(self, kind: str, nodes: Tensor) -> Tensor:
+        return (self.families.places if kind == "conditional" else self.enter)[nodes]
+
+    def _whole(self, kind: str) -> Columns:
+        nodes = (
+            self.plan.classes if kind == "flat" else torch.arange(len(self.enter), device=self.enter.device)
+        )
+        keys, order = self.keys(kind, nodes).sort(stable=True)
+        if kind != "hrn":
+            return Columns(order, keys)
+        parents = self.enter[self.parents].masked_fill(self.parents < 0, -1)
+        return Columns(order, keys, cut(order, parents[order], self.leave[order], self.plan.depth), self.plan)
+
+
+_layouts = WeakIdKeyDictionary()
+
+
+def layout_of(taxonomy: Taxonomy, device: torch.device) -> Layout:
+    """The taxonomy's layout on `device`, kept for as long as the taxonomy lives."""
+    known = _layouts.setdefault(taxonomy, {})
+    if device not in known:
+        with torch.inference_mode(False):
+            known[device] = Layout(taxonomy.plan.to(device))
+    return known[device]

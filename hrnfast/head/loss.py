@@ -1,0 +1,124 @@
+"""An output layer and its tree loss in one step."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hrnfast.head.checks import check_layer, check_sparse
+from hrnfast.head.chunks import chunked_loss
+from hrnfast.head.layout import layout_of
+from hrnfast.head.totals import exact_dtype, row_totals, surprise
+from hrnfast.losses import check_options, checked_target, tree_loss
+from hrnfast.ops.checks import plan_of
+from hrnfast.taxonomy.tree import Taxonomy
+
+
+class Labels(NamedTuple):
+    node: Tensor  # [B]; -1 where ignored or out of range
+    kept: Tensor  # [B] not ignored
+    weight: Tensor  # [B]; 0 where ignored
+
+    @classmethod
+    def read(cls, target: Tensor, size: int, ignore_index: int, node_weight: Tensor | None) -> "Labels":
+        kept = target != ignore_index
+        node = target.where(kept & (target >= 0) & (target < size), -1)
+        if target.is_cpu and (unknown := target[kept & (node < 0)]).numel():
+            raise IndexError(f"target {int(unknown[0])} is not a node id: the taxonomy has {size} nodes")
+        return cls(node, kept, kept if node_weight is None else node_weight[node].where(kept, 0))
+
+    def weigh(self, losses: Tensor, share: float = 1.0) -> Tensor:
+        """A weight of zero cancels even an infinite loss."""
+        weight = self.weight.to(losses.dtype) * share
+        return losses.masked_fill((weight == 0) & losses.isinf(), 0) * weight
+
+    def reduce(self, losses: Tensor, reduction: str) -> Tensor:
+        losses = losses.masked_fill(losses.isinf(), math.inf)  # no gradient from an impossible target
+        losses = losses.masked_fill(self.node < 0, math.nan).where(self.kept, 0)
+        if reduction != "mean":
+            return losses if reduction == "none" else losses.sum()
+        total = self.weight.sum()
+        return (losses.sum() / total.masked_fill(total == 0, 1)).where(total != 0, 0)
+
+
+def linear_tree_loss(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    taxonomy: Taxonomy,
+    kind: str = "hrn",
+    *,
+    node_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    sparse: bool = False,
+) -> Tensor:
+    """``tree_loss(F.linear(features, weight, bias), target, taxonomy, kind)`` without the [B, N] scores.
+
+    Args:
+        features: [B, F].
+        weight: [N, F], or [C, F] for ``kind="flat"``.
+        bias: one entry per row of ``weight``, or None. -inf removes that node and its subtree.
+        node_weight: [N], the ``weight`` of `tree_loss`. The other options are its too.
+        sparse: give ``weight`` and ``bias`` sparse gradients. ``"conditional"`` only, which reads just the
+            sibling groups on the labels' paths, unless it smooths labels.
+    """
+    # The schedule of blocks is Python's work, and depends on the labels.
+    run = torch.compiler.disable(_linear_tree_loss) if torch.compiler.is_compiling() else _linear_tree_loss
+    options = node_weight, ignore_index, reduction, label_smoothing, sparse
+    return run(features, weight, bias, target, taxonomy, kind, *options)
+
+
+def _linear_tree_loss(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    taxonomy: Taxonomy,
+    kind: str,
+    node_weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+    sparse: bool,
+) -> Tensor:
+    plan = plan_of(taxonomy)
+    check_layer(features, weight, bias, plan, kind)
+    check_options(plan, kind, node_weight, reduction, smoothing)
+    check_sparse(sparse, kind)
+    if sparse and smoothing:
+        raise ValueError("label_smoothing gives every weight a gradient, so it cannot be sparse")
+    target = checked_target(target, features)
+    if node_weight is not None:
+        node_weight = node_weight.detach().to(weight.device, exact_dtype(weight))
+    labels = Labels.read(target, plan.size, ignore_index, node_weight)
+    layout = layout_of(taxonomy, weight.device)
+
+    if smoothing and (kind == "conditional" or not layout.classes_are_leaves):
+        # Here a class's log-marginal is no single score, and all of them are needed.
+        def row_loss(scores: Tensor, rows: slice) -> Tensor:
+            return tree_loss(
+                scores, target[rows], taxonomy, kind, node_weight, ignore_index, "none", smoothing
+            )
+
+        blanked = features.where(labels.kept[:, None], 0)
+        return labels.reduce(chunked_loss(blanked, weight, bias, row_loss), reduction)
+
+    spread = None
+    if smoothing:
+        classes = layout.plan.classes
+        spread = weight.new_zeros(len(weight), dtype=exact_dtype(weight))
+        shares = spread.new_ones(plan.width) if node_weight is None else node_weight[classes]
+        spread.index_add_(0, classes, shares * (smoothing / plan.width))
+    totals = row_totals(
+        features, weight, bias, labels.node, layout, layout.columns(kind), kind, spread, sparse
+    )
+    totals = totals.where(labels.kept[:, None, None], 0)
+    losses, log_total = surprise(totals, kind)
+    losses = labels.weigh(losses, 1 - smoothing)
+    if spread is not None:
+        losses = losses + spread.sum() * log_total[:, 0] - totals[:, 0, 2]
+    return labels.reduce(losses, reduction)

@@ -1,0 +1,90 @@
+"""How the [B, N] scores are cut into blocks that are formed, used and dropped one at a time."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MB = 1 << 20
+TILE = 128  # panels start on a multiple of this, as `Tiles` need
+
+
+class Panel(NamedTuple):
+    """Columns [start, stop) against rows [first, last), which are taken `height` at a time."""
+
+    start: int
+    stop: int
+    first: int
+    last: int
+    height: int
+
+    def blocks(self) -> Iterator[slice]:
+        for first in range(self.first, self.last, self.height):
+            yield slice(first, min(first + self.height, self.last))
+
+
+def allowance(rows: int, columns: int, itemsize: int) -> int:
+    """Bytes of scratch for a call: under a tenth of the scores and their gradient, once they are large."""
+    return min(max(rows * columns * itemsize * 17 // 100, 128 * MB), 1024 * MB)
+
+
+def _even(total: int, most: int) -> int:
+    """The step, a multiple of TILE, that cuts `total` into the fewest equal parts of about `most`."""
+    parts = -(-total // max(most // TILE * TILE, TILE))
+    return -(-total // (parts * TILE)) * TILE
+
+
+def _panels(start: int, stop: int, first: int, last: int, width: int, height: int) -> list[Panel]:
+    width, height = _even(stop - start, width), _even(last - first, height)
+    return [Panel(at, min(at + width, stop), first, last, height) for at in range(start, stop, width)]
+
+
+def _cached(rows: int, features: int) -> tuple[int, int]:
+    """The width and height of a block that stays in a CPU's cache."""
+    height = min(rows, 1024)
+    return min(MB // height, 2 * MB // features), height
+
+
+def dense_panels(x: Tensor, columns: int, dtype: torch.dtype, reserved: int) -> list[Panel]:
+    """Every row of `x` against every column. `reserved` bytes of the allowance are already taken."""
+    rows, features = x.shape
+    if not rows or not columns:
+        return []
+    if x.is_cpu:
+        return _panels(0, columns, 0, rows, *_cached(rows, features))
+    # A GPU wants few, large blocks. Cutting the longer side leaves the shorter one to be summed in float32.
+    size = dtype.itemsize
+    room = allowance(rows, columns, size) - reserved
+    if rows > columns:
+        room -= rows * features * x.element_size() + columns * features * (size + 4)
+        return _panels(
+            0, columns, 0, rows, columns + TILE, max(room, 16 * MB) // ((columns + features) * size)
+        )
+    room -= rows * features * (size + 4)
+    return _panels(0, columns, 0, rows, max(room, 16 * MB) // ((rows + 2 * features) * size), rows + TILE)
+
+
+def packed_panels(x: Tensor, sizes: list[int], counts: list[int]) -> list[Panel]:
+    """Blocks along a diagonal: group i has `sizes[i]` columns of its own and `counts[i]` rows.
+
+    Small neighbours share a block, masked, since that costs less than a call each; large groups are cut.
+    """
+    features = x.shape[1]
+    starts, firsts = [0, *accumulate(sizes)], [0, *accumulate(counts)]
+    area, side = (1 << 15, 2 * MB // features) if x.is_cpu else (1 << 24, 16 * MB // features)
+
+    def too_large(i: int, j: int) -> bool:
+        columns, rows = starts[j] - starts[i], firsts[j] - firsts[i]
+        return columns * rows > area or max(columns, rows) > side
+
+    panels, i = [], 0
+    while i < len(sizes):
+        j = max(i + 1, bisect_right(range(len(starts)), False, lo=i, key=lambda j: too_large(i, j)) - 1)
+        height = min(firsts[j] - firsts[i], side)
+        width, height = _cached(height, features) if x.is_cpu else (min(area // height, side), height)
+        panels += _panels(starts[i], starts[j], firsts[i], firsts[j], width + TILE, height + TILE)
+        i = j
+    return panels

@@ -1,0 +1,51 @@
+"""Every Triton kernel compiles for Ampere and Hopper, and fits their shared memory. No GPU is needed."""
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from hrnfast.kernels import beam, fold, softmax  # noqa: E402
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # of the smallest card that runs each binary
+HALF = torch.empty(0, 256, dtype=torch.bfloat16)
+POINTERS = {
+    "*bf16": "x w weight folded gradient",
+    "*fp32": "bias spread totals upstream sums crown logs",
+    "*i32": "bounds order leave spines lengths slots offsets children",
+    "*i64": "nodes",
+    "*i8": "answers",
+    "fp32": "scale",
+}
+KERNELS = {
+    "totals": (softmax.totals_kernel, softmax.tiling(HALF), "tf32"),
+    "gradient": (softmax.gradient_kernel, softmax.tiling(HALF), "tf32"),
+    "fold": (fold.fold_kernel, fold.tiling(128, HALF.dtype), "tf32"),
+    "unfold": (fold.unfold_kernel, fold.tiling(128, HALF.dtype), "tf32"),
+    "beam": (beam.beam_kernel, beam.tiling(256), 8),
+}
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("name", KERNELS)
+def test_compiles(name, capability):
+    kernel, tile, option = KERNELS[name]
+    types = {argument: kind for kind, names in POINTERS.items() for argument in names.split()}
+    constants = dict(zip(kernel.arg_names[-5:], (256, option, *tile[:3])))
+    signature = {arg: "constexpr" if arg in constants else types.get(arg, "i32") for arg in kernel.arg_names}
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, (arg, kind) in enumerate(signature.items())
+        if kind.startswith("*") or arg == "stride"
+    }
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants, aligned),
+        target=GPUTarget("cuda", capability, 32),
+        options={"num_warps": tile.warps, "num_stages": tile.stages},
+    )
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= SHARED_BYTES[capability]
+    if name != "beam":
+        assert ("wgmma" if capability == 90 else "mma.sync") in compiled.asm["ptx"]

@@ -1,0 +1,104 @@
+import math
+
+import pytest
+import torch
+
+from hrnfast import Taxonomy
+from hrnfast.head import module
+from hrnfast.head.layout import CLASSES, LEAVES, layout_of
+from hrnfast.head.search import best_first
+from tests.head.layers import random_head
+from tests.ops.samples import close, every_kind, random_tree
+from tests.oracle import Oracle
+
+
+def assert_same(answer, expected, tolerance=None):
+    for ours, theirs in zip(answer, expected, strict=True):
+        close(ours, theirs, tolerance)
+
+
+def balanced(branching, depth):
+    count = sum(branching**level for level in range(1, depth + 1))
+    return Taxonomy.from_parents(torch.arange(count) // branching - 1)
+
+
+@every_kind
+@pytest.mark.parametrize("seed", range(10))
+def test_answers_match_the_oracle(kind, seed, device, small_blocks):
+    tax = random_tree(seed)
+    head, features, _ = random_head(
+        tax, kind, 11 if seed > 7 else 5, 19, seed, 0.15 * (seed % 3), device=device
+    )
+    allow = torch.rand(len(features), len(tax.classes)) < 0.7 if seed % 5 == 4 else None
+    oracle = Oracle(head(features).detach() / 0.5, tax, kind, allow)
+    for threshold in (None, 0.02, 0.3, 0.8):
+        assert_same(head.decode(features, threshold, allow, temperature=0.5), oracle.decode(threshold))
+    for rank in (None, 0, tax.depth // 2):
+        assert_same(head.topk(features, 4, rank, allow, temperature=0.5), oracle.topk(4, rank))
+
+
+def test_a_batch_is_searched_when_that_reads_little(monkeypatch):
+    head, features, _ = random_head(balanced(8, 4), "conditional", 20, dtype=torch.float32)
+    head.weight.data *= 8
+    expected = Oracle(head(features).detach(), head.taxonomy, "conditional").decode()
+    monkeypatch.setattr(module, "chunked_answers", None)
+    assert_same(head.decode(features), expected)
+
+
+def test_a_sure_head_reads_one_group_a_level():
+    head, features, _ = random_head(balanced(8, 4), "conditional", 1)
+    head.bias.data[3::8] = 50
+    layout = layout_of(head.taxonomy, features.device)
+    for rank, threshold in ((CLASSES, None), (LEAVES, 0.9)):
+        assert best_first(features, head.weight, head.bias, layout, rank, 1, threshold).scored == 4 * 8
+
+
+def test_ties_go_to_the_lowest_id():
+    head, features, _ = random_head(Taxonomy.from_parents([5, 4, 5, 4, -1, -1]), "conditional", 1, bias=False)
+    head.weight.data.zero_()
+    assert head.topk(features, 3).node.tolist() == [[0, 1, 2]]
+    assert [head.decode(features, threshold).node.item() for threshold in (None, 0.25, 0.5, 1)] == [
+        0,
+        0,
+        4,
+        -1,
+    ]
+
+
+@every_kind
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_row_gets_no_answer(kind, bad, device):
+    head, features, _ = random_head(random_tree(2), kind, 3, device=device)
+    clean = head.decode(features)
+    features.data[1] = bad
+    answer = head.decode(features)
+    assert answer.node[1] == -1 and answer.confidence[1].isnan()
+    assert_same([field[::2] for field in answer], [field[::2] for field in clean])
+
+
+@every_kind
+def test_an_empty_batch(kind, device):
+    head, features, _ = random_head(balanced(2, 3), kind, 0, device=device)
+    assert head.decode(features).path.shape == (0, 3)
+    assert head.topk(features, 2).prob.shape == (0, 2)
+
+
+def test_a_wide_beam_is_exact(device):
+    head, features, _ = random_head(random_tree(2, 100), "conditional", 7, dtype=torch.float32, device=device)
+    assert_same(
+        head.topk(features, 5, beam=64), Oracle(head(features).detach(), head.taxonomy, "conditional").topk(5)
+    )
+
+
+def test_bad_arguments():
+    head, features, _ = random_head(balanced(2, 2), "conditional", 2)
+    with pytest.raises(ValueError, match="threshold"):
+        head.decode(features, 0)
+    with pytest.raises(ValueError, match=r"\[B, 5\]"):
+        head.decode(features[:, :4])
+    with pytest.raises(ValueError, match="at least 1"):
+        head.topk(features, 0)
+    with pytest.raises(ValueError, match="between k = 3"):
+        head.topk(features, 3, beam=2)
+    with pytest.raises(ValueError, match="conditional"):
+        random_head(head.taxonomy, "hrn", 2)[0].topk(features, 1, beam=2)

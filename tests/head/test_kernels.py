@@ -1,0 +1,89 @@
+"""The Triton kernels against the oracle: on a GPU, and without one in Triton's interpreter.
+
+The interpreter has to be chosen before Triton is imported, so one test runs the others in a new process.
+"""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hrnfast import Taxonomy
+from hrnfast.head import sweep
+from hrnfast.head.layout import CLASSES, layout_of
+from hrnfast.head.search import beam_topk
+from tests.head.layers import assert_matches_oracle, random_head
+from tests.ops.samples import close, every_kind, random_tree
+from tests.oracle import Oracle
+
+pytest.importorskip("triton")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(sweep, "uses_triton", lambda device, dtype: True)
+        monkeypatch.setattr(sweep, "_planes", lambda sweep, device: 2)
+    return request.param
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is that process")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0 and " passed, 1 skipped" in run.stdout, run.stdout + run.stderr
+
+
+@every_kind
+def test_loss_with_removed_nodes_and_an_ignored_nan(kind, device):
+    tax = random_tree(2, size=400, for_loss=True)  # several column tiles a program, and a ragged last one
+    head, features, target = random_head(
+        tax, kind, 7, width=70, removed=0.03, dtype=torch.float32, device=device
+    )
+    target[2] = -100
+    assert_matches_oracle(head, features, target, 1e-5, reduction="none")
+    features.data[2:4] = math.nan
+    assert head.loss(features, target, reduction="none").isnan().nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("kind", ["hrn", "flat"])
+def test_smoothing_in_several_blocks(kind, device, small_blocks):
+    tax = random_tree(4, size=200, for_loss=True)
+    head, features, target = random_head(tax, kind, 135, width=32, dtype=torch.float32, device=device)
+    assert_matches_oracle(head, features, target, 1e-5, torch.rand(200), label_smoothing=0.3)
+
+
+def test_spines_of_several_steps(device):
+    tax = Taxonomy.from_parents([-1, *range(149)])
+    head, features, target = random_head(tax, "hrn", 3, width=32, dtype=torch.float32, device=device)
+    assert_matches_oracle(head, features, target, 1e-4)
+
+
+@pytest.mark.parametrize(("seed", "size", "rank"), [(2, 40, None), (4, 40, 1), (6, 3, None)])
+def test_a_beam_as_wide_as_the_tree_is_exact(seed, size, rank, device):
+    tax = random_tree(seed, size)
+    head, features, _ = random_head(tax, "conditional", 3, 19, seed, 0.1, torch.float32, device)
+    expected = Oracle(head(features).detach() / 2, tax, "conditional").topk(3, rank)
+    features.data[2] = math.nan
+    layout = layout_of(tax, features.device)
+    node, prob = beam_topk(features, head.weight, head.bias, layout, rank or CLASSES, 3, 20, 2.0)
+    close(node[:2], expected[0][:2])
+    close(prob[:2], expected[1][:2])
+    assert (node[2] == -1).all() and prob[2].isnan().all()
+
+
+def test_a_narrow_beam_misses_what_lies_under_a_weaker_parent(device):
+    # Node 0 has 0.6, split among 300 leaves; node 1 has 0.4 and one leaf.
+    tax = Taxonomy.from_parents([-1, -1, 1] + [0] * 300)
+    head, features, _ = random_head(tax, "conditional", 1, dtype=torch.float32, device=device)
+    head.weight.data.zero_()
+    head.bias.data.zero_()
+    head.bias.data[[0, 250]] = torch.tensor([1.5, 101.0], device=device).log()
+    layout = layout_of(tax, features.device)
+    for beam, node, prob in ((1, 250, 0.6 * 101 / 400), (2, 2, 0.4)):
+        answer = beam_topk(features, head.weight, head.bias, layout, CLASSES, 1, beam, 1.0)
+        close(torch.cat(answer, 1), [[node, prob]])

@@ -140,7 +140,7 @@ def test_the_relaxed_cut_is_the_normalised_cut(width):
 
 def test_overlap_sharing_and_the_cap(families):
     x, y, test, _ = families(count=1, size=24, width=6, spread=2)
-    disjoint, relaxed = (RelaxedClassifier(alpha, max_nodes=5000).fit(x, y) for alpha in (1, 0.2))
+    disjoint, relaxed = (RelaxedClassifier(alpha, max_growth=np.inf).fit(x, y) for alpha in (1, 0.2))
     assert len(disjoint.hierarchy_.children) == 23
     tree = relaxed.hierarchy_
     tree.check(24)
@@ -149,7 +149,9 @@ def test_overlap_sharing_and_the_cap(families):
     assert any(sets[left] & sets[right] for left, right in tree.children)
     assert len(set(sets)) == len(sets) and np.bincount(tree.children.ravel()).max() > 1
     assert relaxed.evaluations(test).mean() > disjoint.evaluations(test).mean()
-    assert len(RelaxedClassifier(0.2, max_nodes=7).fit(x, y).hierarchy_.children) == 7
+    capped = RelaxedClassifier(0.2, max_growth=2).fit(x, y).hierarchy_
+    held = np.diff(capped.spans[len(capped.children) :]).sum()
+    assert 24 < held <= 48 and len(capped.children) < 48 < len(tree.children)
 
 
 def test_nodes_leave_shared_classes_out(families):
@@ -221,7 +223,7 @@ def test_tensors_strides_and_empty_batches(families):
         (TreeClassifier(train_fraction=np.nan), "train_fraction"),
         (TreeClassifier(estimator=SVC(kernel="precomputed")), "precomputed"),
         (RelaxedClassifier(1.5), "alpha"),
-        (RelaxedClassifier(max_nodes=0), "max_nodes"),
+        (RelaxedClassifier(max_growth=0.5), "max_growth"),
     ],
 )
 def test_bad_parameters(model, message):

@@ -41,12 +41,12 @@ def encode(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> tuple[np.nda
     return features, *np.unique(labels, return_inverse=True)
 
 
-def sample_classes(codes: np.ndarray, fraction: float, random_state: Any) -> np.ndarray:
-    """Random rows that hold ``fraction`` of each class, rounded up."""
+def sample_classes(codes: np.ndarray, counts: np.ndarray, random_state: Any) -> np.ndarray:
+    """Random rows: ``counts[c]`` of class c, rounded up."""
     sizes = np.bincount(codes)
     order = np.lexsort((check_random_state(random_state).permutation(len(codes)), codes))
     place = np.arange(len(codes)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return np.sort(order[place < np.repeat(fraction * sizes * (1 - 1e-12), sizes)])
+    return np.sort(order[place < np.repeat(counts * (1 - 1e-12), sizes)])
 
 
 class TopDownClassifier(ClassifierMixin, BaseEstimator):
@@ -65,7 +65,7 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
         features, classes, codes = encode(self, X, y)
         model = Discriminant(features, codes)
         hierarchy = build(model)
-        chosen = sample_classes(codes, self.train_fraction, self.random_state)
+        chosen = sample_classes(codes, self.train_fraction * np.bincount(codes), self.random_state)
         models, planes = None, None
         if self.estimator is None or len(classes) == 1:
             planes = self._default_planes(model, hierarchy, chosen)

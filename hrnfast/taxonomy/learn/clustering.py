@@ -15,7 +15,7 @@ from hrnfast.taxonomy.learn.hierarchy import Hierarchy
 from hrnfast.taxonomy.tree import Taxonomy
 
 FLOOR = 1e-6  # affinity between any two classes, so that the graph is connected
-BALANCE = 0.25  # how strongly a cut prefers equal sides
+BALANCE = 0.02  # among cuts of about equal cost, prefer equal sides
 
 
 def self_tuning_affinity(confusion: ArrayLike) -> np.ndarray:
@@ -111,10 +111,14 @@ def greedy_merges(affinity: np.ndarray) -> np.ndarray:
 METHODS = {"spectral": spectral_merges, "greedy": greedy_merges}
 
 
-def cluster(confusion: ArrayLike, method: str) -> Hierarchy:
-    """The binary tree over a confusion matrix's classes; its inner nodes are in order of splitting."""
+def check_method(method: str) -> None:
     if method not in METHODS:
         raise ValueError(f"method must be 'spectral' or 'greedy', not {method!r}")
+
+
+def cluster(confusion: ArrayLike, method: str) -> Hierarchy:
+    """The binary tree over a confusion matrix's classes; its inner nodes are in order of splitting."""
+    check_method(method)
     affinity = self_tuning_affinity(confusion)
     merges = METHODS[method](affinity) if len(affinity) > 1 else np.empty((0, 2), np.int64)
     return Hierarchy.from_merges(merges)

@@ -1,13 +1,11 @@
 """The scikit-learn estimators."""
 
 from collections.abc import Sequence
-from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from hrnfast.taxonomy.learn.base import TopDownClassifier, encode
@@ -16,8 +14,6 @@ from hrnfast.taxonomy.learn.discriminant import Discriminant
 from hrnfast.taxonomy.learn.hierarchy import Hierarchy
 from hrnfast.taxonomy.learn.relaxed import relaxed_hierarchy
 from hrnfast.taxonomy.tree import Taxonomy
-
-NODES_PER_CLASS = 8
 
 
 def leave_one_out_confusion(X: ArrayLike, y: ArrayLike) -> np.ndarray:
@@ -84,8 +80,8 @@ class RelaxedClassifier(TopDownClassifier):
     Args:
         alpha: a class is shared when more than ``alpha / 2`` of its samples lie across the cut.
             0 gives the most overlap, accuracy and cost; 1 gives a disjoint tree.
-        max_nodes: the cap on inner nodes, 8 a class by default. Sets left unsplit are decided one against
-            the rest.
+        max_growth: the cap on growth: a class is held by at most this many leaves, on average. Sets that
+            the cap leaves unsplit are decided one against the rest.
         depth, slack, estimator, train_fraction, random_state: see ``TreeClassifier``.
     """
 
@@ -93,7 +89,7 @@ class RelaxedClassifier(TopDownClassifier):
         self,
         alpha: float = 0.4,
         *,
-        max_nodes: int | None = None,
+        max_growth: float = 16.0,
         depth: int | None = None,
         slack: float = 0.0,
         estimator: Any = None,
@@ -101,7 +97,7 @@ class RelaxedClassifier(TopDownClassifier):
         random_state: Any = 0,
     ) -> None:
         self.alpha = alpha
-        self.max_nodes = max_nodes
+        self.max_growth = max_growth
         self.depth = depth
         self.slack = slack
         self.estimator = estimator
@@ -110,12 +106,8 @@ class RelaxedClassifier(TopDownClassifier):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Learn the hierarchy and its nodes, each without the classes that its children share."""
-        if not (isinstance(self.alpha, Real) and 0 <= self.alpha <= 1):
+        if not 0 <= self.alpha <= 1:
             raise ValueError(f"alpha must lie in [0, 1], not {self.alpha!r}")
-        if self.max_nodes is not None:
-            check_scalar(self.max_nodes, "max_nodes", Integral, min_val=1)
-
-        def build(model: Discriminant) -> Hierarchy:
-            return relaxed_hierarchy(model, self.alpha, self.max_nodes or NODES_PER_CLASS * len(model.means))
-
-        return self._fit(X, y, build)
+        if not self.max_growth >= 1:
+            raise ValueError(f"max_growth must be at least 1, not {self.max_growth!r}")
+        return self._fit(X, y, lambda model: relaxed_hierarchy(model, self.alpha, self.max_growth))

@@ -28,12 +28,12 @@ def cut_direction(means: np.ndarray) -> np.ndarray:
     return (vector @ factor if wide else vector)[1:].astype(np.float32)
 
 
-def relaxed_hierarchy(model: Discriminant, alpha: float, max_nodes: int) -> Hierarchy:
-    """Split the largest set of classes until ``max_nodes`` are split or none can be."""
+def relaxed_hierarchy(model: Discriminant, alpha: float, max_growth: float) -> Hierarchy:
+    """Split sets of classes, the largest first, while the leaves hold at most ``max_growth`` C in all."""
     sizes = np.bincount(model.codes)
     samples = np.split(np.argsort(model.codes, kind="stable"), sizes.cumsum()[:-1])
 
-    def split(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    def split(classes: np.ndarray) -> list[np.ndarray]:
         means = model.means[classes]
         direction = cut_direction(means)
         positions = model.held_out_positions(np.concatenate([samples[c] for c in classes]), direction)
@@ -43,23 +43,27 @@ def relaxed_hierarchy(model: Discriminant, alpha: float, max_nodes: int) -> Hier
         across = np.add.reduceat((positions > cut) != np.repeat(right, counts), counts.cumsum() - counts)
         shared = np.minimum(across / counts, 0.5) > alpha / 2
         if shared[right].all() or shared[~right].all():
-            return None
-        return classes[shared | ~right], classes[shared | right]
+            return []
+        return [classes[shared | ~right], classes[shared | right]]
 
     # A node is the bytes of its sorted classes, so equal sets are one node. Children are smaller than
     # their parents, so splitting by size also numbers parents first.
     root = np.arange(len(sizes), dtype=np.int32).tobytes()
     waiting, seen = [(0, root)], {root: None}
     splits: dict[bytes, list[bytes]] = {}
-    while waiting and len(splits) < max_nodes:
+    room = (max_growth - 1) * len(sizes)  # for copies of shared classes, which bound nodes, time and memory
+    while waiting:
         node = heapq.heappop(waiting)[1]
         classes = np.frombuffer(node, np.int32)
-        if len(classes) > 1 and (sides := split(classes)):
-            splits[node] = [side.tobytes() for side in sides]
-            for child in splits[node]:
-                if child not in seen:
-                    seen[child] = None
-                    heapq.heappush(waiting, (-len(child), child))
+        sides = split(classes) if len(classes) > 1 else []
+        if not sides or (copies := sum(map(len, sides)) - len(classes)) > room:
+            continue
+        room -= copies
+        splits[node] = [side.tobytes() for side in sides]
+        for child in splits[node]:
+            if child not in seen:
+                seen[child] = None
+                heapq.heappush(waiting, (-len(child), child))
 
     ids = {node: i for i, node in enumerate(splits | seen)}
     children = np.array([ids[child] for pair in splits.values() for child in pair], np.int32).reshape(-1, 2)

@@ -1,0 +1,75 @@
+"""The manifest beside an exported graph: what a service needs to feed it and to name its answers."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from hrnfast.taxonomy.tree import Taxonomy
+
+VERSION = 1
+MANIFEST, GRAPH, ENGINE = "manifest.json", "model.onnx", "model.plan"
+TREE = ("ranks", "names", "display_names", "source_ids", "parents", "rank_of", "classes")
+FIELDS = ("fingerprint", "kind", "threshold", "calibration", "preprocessing", "inputs", "files", *TREE[:2])
+
+Manifest = dict[str, Any]
+
+
+def tree_fields(taxonomy: Taxonomy) -> Manifest:
+    stored = taxonomy.to_dict()
+    return {"fingerprint": taxonomy.fingerprint} | {key: stored[key] for key in TREE if key in stored}
+
+
+def taxonomy_of(manifest: Manifest) -> Taxonomy:
+    taxonomy = Taxonomy.from_parents(**{key: manifest[key] for key in TREE if key in manifest})
+    if taxonomy.fingerprint != manifest["fingerprint"]:
+        raise ValueError(f"the taxonomy in {MANIFEST} is not the one that the graph was exported with")
+    return taxonomy
+
+
+def signature(content: bytes) -> dict[str, Any]:
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    # A field a line, with the tree's long lists last.
+    fields = sorted(({"version": VERSION} | manifest).items(), key=lambda field: field[0] in TREE)
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields)
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def is_bundle(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MANIFEST, GRAPH, ENGINE))
+
+
+def read_manifest(bundle: Path) -> Manifest:
+    path = bundle / MANIFEST
+    try:
+        manifest = json.loads(_content(path))
+        version = manifest["version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if version != VERSION:
+        raise ValueError(f"{path} has format version {version}; this hrnfast reads {VERSION}: upgrade it")
+    if missing := [field for field in FIELDS if field not in manifest]:
+        raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}")
+    return manifest
+
+
+def read_verified(bundle: Path, name: str, manifest: Manifest) -> bytes:
+    """A file of the bundle, if it is the very one that was exported."""
+    content, expected = _content(bundle / name), manifest["files"][name]
+    if len(content) != expected["bytes"]:
+        raise ValueError(
+            f"{bundle / name} is truncated or replaced: it has {len(content):,} bytes and was exported with "
+            f"{expected['bytes']:,}"
+        )
+    if signature(content) != expected:
+        raise ValueError(f"{bundle / name} is damaged: its checksum is not the one in {MANIFEST}")
+    return content
+
+
+def _content(path: Path) -> bytes:
+    if not path.is_file():
+        raise FileNotFoundError(f"the bundle is incomplete: {path} is missing")
+    return path.read_bytes()

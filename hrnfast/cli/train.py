@@ -40,6 +40,7 @@ def train(
     epochs: int | None = None,
     batch_size: Annotated[int | None, Option(help="Of all processes together.")] = None,
     lr: Annotated[float | None, Option(help="The learning rate.")] = None,
+    weight_decay: float | None = None,
     seed: int = 0,
     validation: Annotated[
         str | None, Option(help="A label file, or the share of the labels, never to train on.")

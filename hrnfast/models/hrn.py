@@ -17,6 +17,10 @@ from hrnfast.models.blocks import ConvBlock, Standardize, compress
 from hrnfast.models.method import Backbone, Method, Schedule, masked_mean, warm_cosine
 from hrnfast.taxonomy.tree import Taxonomy
 
+# What is kept of the network's scores at a class that has a prototype, and at other nodes.
+SHARE_BESIDE, SHARE_ABOVE = 0.5, 0.75
+PROTOTYPE_CAP = 6.0
+
 
 class HRN(Method):
     """z_l = block_l(trunk(x)), h_l = ReLU(z_1 + ... + z_l), and the nodes of level l are scored from h_l.
@@ -60,7 +64,7 @@ class HRN(Method):
         blocks = blocks or ("conv" if has_trunk else "lean")
         if blocks not in ("conv", "lean") or kind not in ("hrn", "flat", "conditional") or levels < 1:
             raise ValueError(
-                "blocks must be 'conv' or 'lean', kind 'hrn', 'flat' or 'conditional', and levels at least 1; "
+                "blocks must be 'conv' or 'lean', kind 'hrn', 'flat' or 'conditional', and levels over 0; "
                 f"got {blocks!r}, {kind!r} and {levels}"
             )
         if blocks == "conv" and (prototypes or not has_trunk):
@@ -132,7 +136,10 @@ class HRN(Method):
         logits = self.tree_logits(hidden)
         if self.sigmoid:
             return logits.index_select(1, self.taxonomy.classes)
-        return logits if self.prototypes is None else logits + self.prototypes(compress(features))
+        if self.prototypes is None:
+            return logits
+        # A very close match is no surer than a close one; unbounded, it would spoil the confidences.
+        return logits + PROTOTYPE_CAP * torch.tanh(self.prototypes(compress(features)) / PROTOTYPE_CAP)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         hidden = self.hidden(features)
@@ -158,11 +165,13 @@ class HRN(Method):
         return scores.index_copy(1, self.taxonomy.classes, self.leaf_head(hidden[-1]).float().softmax(1))
 
     @torch.no_grad()
-    def blend(self, nodes: Tensor, weight: Tensor, bias: Tensor, share: float) -> None:
-        """Keep ``share`` of the network's scores, and add ``compress(features) @ weight.T + bias`` at ``nodes``."""
+    def blend(self, nodes: Tensor, weight: Tensor, bias: Tensor) -> None:
+        """After training, let a linear classifier on `compress` of the features join in at ``nodes``."""
         assert self.prototypes is not None
-        for tensor in self.heads.parameters():
-            tensor.mul_(share)
+        for head, scored in zip(self.heads, self.level_nodes):
+            share = torch.where(torch.isin(scored.to(nodes.device), nodes), SHARE_BESIDE, SHARE_ABOVE)
+            head.get_parameter("weight").mul_(share[:, None])
+            head.get_parameter("bias").mul_(share)
         rows = self.class_of[nodes] if self.kind == "flat" else nodes
         self.prototypes.weight.zero_()[rows] = weight
         self.prototypes.bias.zero_()[rows] = bias
@@ -186,17 +195,18 @@ class HRN(Method):
             layers["prototypes"] = classes if self.kind == "flat" else torch.arange(len(self.taxonomy))
         return {f"{layer}.{part}": nodes for layer, nodes in layers.items() for part in ("weight", "bias")}
 
+    @property
+    def has_own_outputs(self) -> bool:
+        return self.sigmoid
+
     def cam_layers(self) -> list[nn.Module]:
-        """The layers whose maps explain a node, by its depth."""
         if self.reads == "features":
-            return [self.trunk] if self.trunk is not None else []
-        depths = self.taxonomy.depths.cpu()
-        levels = [int(self.level_of[depths == depth].mode().values) for depth in range(self.taxonomy.depth)]
-        return [self.blocks[level].get_submodule("conv") for level in levels]
+            return super().cam_layers()
+        return [block.get_submodule("conv") for block in self.blocks]
 
 
 class Flat(HRN):
-    """The baseline: an ordinary softmax over the classes, which learns from a coarse label by its marginal."""
+    """The baseline: a softmax over the classes, which learns from a coarse label by its marginal."""
 
     name = "flat"
 

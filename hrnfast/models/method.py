@@ -114,6 +114,15 @@ class Method(TreeModule):
         """The method's outputs as its authors read them: [B, N], between 0 and 1."""
         return marginals(self.score(features), self.taxonomy, self.kind)
 
+    @property
+    def has_own_outputs(self) -> bool:
+        """Whether `node_scores` are something other than the marginals."""
+        return type(self).node_scores is not Method.node_scores
+
+    def cam_layers(self) -> list[nn.Module]:
+        """The layers whose maps explain a node: one for each level, or one for all."""
+        return [] if self.trunk is None else [self.trunk]
+
     def prepare(self, features: Tensor | None, target: Tensor) -> None:
         """See the whole training set before the first step. ``features`` is None unless they are cached."""
 

@@ -61,7 +61,7 @@ def _resized(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
 
 
 def augment(pixels: Tensor, luck: Tensor, size: int, shift: int, flip: bool) -> Tensor:
-    """Pad by ``shift``, crop to ``size`` and mirror, each image as its row of ``luck`` [B, 3] in 0..1 says."""
+    """Pad by ``shift``, crop to ``size`` and mirror, as each image's ``luck`` [B, 3] in 0..1 says."""
     if shift:
         pixels = F.pad(pixels, (shift,) * 4)
     steps = torch.arange(size, device=pixels.device)

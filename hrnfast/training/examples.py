@@ -175,7 +175,4 @@ def _checked(inputs: Any) -> list[File] | Tensor:
             "inputs must be image files, float features [n, width] or uint8 images [n, 1 or 3, S, S]; "
             f"got {inputs.dtype} of shape {list(inputs.shape)}"
         )
-    inputs = inputs.float()
-    if len(broken := (~inputs.sum(1).isfinite()).nonzero()):
-        raise ValueError(f"the features of sample {int(broken[0])} hold NaN or infinity")
-    return inputs
+    return inputs.float()

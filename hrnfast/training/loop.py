@@ -1,4 +1,4 @@
-"""The training loop. Every random choice follows from the seed and the step, so a resumed run repeats them."""
+"""The training loop. Random choices follow from the seed and the step, so a resumed run repeats them."""
 
 from __future__ import annotations
 
@@ -101,10 +101,7 @@ class Loop:
             {"params": [x for name, x in trainable if name.startswith("trunk.") == in_trunk], "lr": lr}
             for in_trunk, lr in ((True, schedule.lr * schedule.trunk_lr), (False, schedule.lr))
         ]
-        decay = {}
-        if schedule.total_decay is not None:
-            decay["weight_decay"] = schedule.total_decay / (schedule.lr * max(self.steps, schedule.min_steps))
-        return schedule.optimizer([group for group in groups if group["params"]], lr=schedule.lr, **decay)
+        return schedule.optimizer([group for group in groups if group["params"]], lr=schedule.lr)
 
     def batches(self, start: int) -> Iterator[tuple[int, Tensor, Tensor]]:
         """(step, inputs, target) from step ``start`` on: this process's part of batches that all agree on."""

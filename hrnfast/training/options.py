@@ -29,6 +29,7 @@ class Options:
     epochs: int | None = None
     batch_size: int | None = None  # of all processes together
     lr: float | None = None
+    weight_decay: float | None = None
     seed: int = 0
     calibrate: bool = True
     device: str | None = None
@@ -47,8 +48,9 @@ class Options:
                 raise ValueError(f"{name} must be positive, got {value}")
         if not 0 <= self.relabel <= 1:
             raise ValueError(f"relabel is a share between 0 and 1, such as 0.9; got {self.relabel}")
-        if self.seed < 0:
-            raise ValueError(f"seed must not be negative, got {self.seed}")
+        for name in ("weight_decay", "seed"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be 0 or more, got {value}")
         if self.low_resolution and not self.relabel:
             raise ValueError("low_resolution shrinks the relabelled images, so it needs relabel")
         if self.recipe == "paper" and self.model != "hrn":

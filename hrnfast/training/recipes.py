@@ -48,8 +48,8 @@ def build(examples: Examples, options: Options) -> Method:
         channels, size, _ = backbone
         model.preprocessing = Preprocessing(size, size, (0.0,) * channels, (1.0,) * channels)
     elif model.trunk is not None and options.recipe == "paper" and not options.freeze:
-        plain = preprocessing_for(model.trunk, options.image_size or PAPER_SIZE, PAPER_MARGIN)
-        model.preprocessing = Preprocessing(plain.size, plain.resize, (0.5,) * 3, (0.5,) * 3)
+        model.preprocessing = paper_preprocessing(options.image_size or PAPER_SIZE)
+        model.trunk.set_size(model.preprocessing.size)
     elif model.trunk is not None:
         margin = 1 if options.freeze else MARGIN
         model.preprocessing = preprocessing_for(model.trunk, options.image_size, margin)
@@ -72,6 +72,10 @@ def preprocessing_for(trunk: Trunk, size: int | None, margin: float = 1) -> Prep
     return replace(trunk.native, size=size, resize=round(size * margin))
 
 
+def paper_preprocessing(size: int = PAPER_SIZE) -> Preprocessing:
+    return Preprocessing(size, round(size * PAPER_MARGIN), (0.5,) * 3, (0.5,) * 3)
+
+
 def refines(model: Method, options: Options) -> bool:
     # An untrained trunk's features say nothing about the class.
     informed = options.pretrained is not False or model.trunk is None
@@ -92,4 +96,9 @@ def schedule_for(model: Method, options: Options, count: int, frozen: bool, proc
     wanted = options.batch_size or max(schedule.batch_size, 2 * processes)  # a batch norm needs two rows
     batch_size = min(wanted, count) // processes * processes
     epochs = options.epochs or max(schedule.epochs, math.ceil(schedule.min_steps / (count // batch_size)))
-    return replace(schedule, epochs=epochs, batch_size=batch_size, lr=options.lr or schedule.lr)
+    lr, decay, optimizer = options.lr or schedule.lr, options.weight_decay, schedule.optimizer
+    if decay is None and schedule.total_decay is not None:
+        decay = schedule.total_decay / (lr * max(epochs * (count // batch_size), schedule.min_steps))
+    if decay is not None:
+        optimizer = partial(optimizer, weight_decay=decay)
+    return replace(schedule, epochs=epochs, batch_size=batch_size, lr=lr, optimizer=optimizer)

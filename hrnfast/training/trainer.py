@@ -27,7 +27,6 @@ from hrnfast.training.prototypes import Prototypes
 from hrnfast.training.runtime import Runtime
 
 VALIDATION = 0.1  # the share held out where training twice would be too dear
-NETWORK_SHARE = 0.5  # of its scores, beside those of the prototypes
 REFINEMENTS = 3  # times that a fine-tuned trunk's features are used to guess again
 
 
@@ -164,7 +163,7 @@ class Trainer:
         if isinstance(model, HRN) and blended:
             prototypes = prototypes or self.prototypes(model, examples)
             if prototypes.usable:
-                model.blend(prototypes.classes, *prototypes.linear(), NETWORK_SHARE)
+                model.blend(prototypes.classes, *prototypes.linear())
         return {
             "samples": len(examples),
             "epochs": schedule.epochs,
@@ -254,6 +253,11 @@ def _check(model: Method, examples: Examples, held: Examples | float | None) -> 
             raise ValueError("training and validation samples must both be images, or both features")
         if part.inputs.shape[1] != model.width if part.has_features else model.preprocessing is None:
             raise ValueError(f"the model takes features of width {model.width}")
+        if part.has_features:
+            # The methods for label sets, which come from tabular data, fill in missing values.
+            broken = (part.inputs.isinf() if model.label_sets else ~part.inputs.isfinite()).any(1).nonzero()
+            if len(broken):
+                raise ValueError(f"the features of sample {int(broken[0])} hold NaN or infinity")
     if isinstance(held, Examples) and examples.has_files and held.has_files:
         trained = {os.path.realpath(path) for path in examples.inputs}
         if both := [path for path in held.inputs if os.path.realpath(path) in trained]:

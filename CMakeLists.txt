@@ -1,15 +1,54 @@
 cmake_minimum_required(VERSION 3.24)
 project(hrnfast LANGUAGES CXX)
 
+option(HRNFAST_CUDA "Compile the CUDA kernels if nvcc is found" ON)
+set(HRNFAST_SANITIZE "" CACHE STRING "Build tests/native/check under these sanitizers, not the extension")
+
 set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(Threads REQUIRED)
+
+# The tree passes, which know nothing of Python.
+add_library(passes STATIC csrc/tree/layout.cpp csrc/cpu/backend.cpp csrc/cuda/host_team.cpp)
+target_link_libraries(passes PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+set_source_files_properties(csrc/cuda/host_team.cpp PROPERTIES COMPILE_OPTIONS -O1)
+
+function(add_vector_width name bytes)
+  add_library(${name} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE HRN_ISA=${name} HRN_VECTOR_BYTES=${bytes})
+  target_compile_options(${name} PRIVATE -fno-trapping-math ${ARGN})
+  target_sources(passes PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_vector_width(portable 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_vector_width(avx2 32 -mavx2 -mfma)
+  add_vector_width(avx512 64 -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+endif()
+
+if(HRNFAST_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(HRNFAST_CUDA AND CMAKE_CUDA_COMPILER)
+  # Machine code for Ampere and Hopper; other GPUs compile the PTX when they load it.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
+  endif()
+  enable_language(CUDA)
+  target_sources(passes PRIVATE csrc/cuda/backend.cu)
+  target_compile_definitions(passes PUBLIC HRNFAST_CUDA)
+  target_compile_options(passes PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
+  set_target_properties(passes PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
-pybind11_add_module(_C NO_EXTRAS ${sources})
-target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
+file(GLOB bindings CONFIGURE_DEPENDS csrc/*.cpp)
+pybind11_add_module(_C NO_EXTRAS ${bindings})
+target_link_libraries(_C PRIVATE passes)
 install(TARGETS _C LIBRARY DESTINATION .)

@@ -1,5 +1,7 @@
 """The compiled extension, and what to say when it is missing."""
 
+import warnings
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -19,3 +21,13 @@ def require() -> ModuleType:
             else "reinstall hrnfast with a C++ compiler present"
         )
         raise ImportError(f"hrnfast's compiled extension did not load ({error}): {cure}") from error
+
+
+@cache
+def optional() -> ModuleType | None:
+    """The extension or, after one warning, None."""
+    try:
+        return require()
+    except ImportError as error:
+        warnings.warn(f"{error}. Until then it runs on plain torch, several times slower.", stacklevel=1)
+        return None

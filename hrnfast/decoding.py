@@ -43,9 +43,7 @@ def decode(
     check_scores(scores, plan, kind)
     check_decoding(threshold, temperature)
     allow = checked_allow(allow, scores, plan)
-    return Prediction(
-        *backend_for(scores, plan).decode(scores, plan, kind, allow, threshold or 0.0, temperature)
-    )
+    return Prediction(*backend_for(scores).decode(scores, plan, kind, allow, threshold or 0.0, temperature))
 
 
 def topk(
@@ -69,7 +67,7 @@ def topk(
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}")
     allow, position = checked_allow(allow, scores, plan), _rank_position(plan, rank)
-    return TopK(*backend_for(scores, plan).topk(scores, plan, kind, allow, int(k), position, temperature))
+    return TopK(*backend_for(scores).topk(scores, plan, kind, allow, int(k), position, temperature))
 
 
 def check_decoding(threshold: float | None, temperature: float) -> None:

@@ -39,7 +39,7 @@ def tree_loss(
     target = checked_target(target, scores)
     if weight is not None:
         weight = weight.detach().to(scores.device, torch.promote_types(scores.dtype, torch.float32))
-    return backend_for(scores, plan).loss(
+    return backend_for(scores).loss(
         scores, target, plan, kind, weight, ignore_index, reduction, label_smoothing
     )
 

@@ -29,4 +29,4 @@ def log_marginals(
 def _marginals(scores: Tensor, taxonomy: Taxonomy, kind: str, allow: Tensor | None, log: bool) -> Tensor:
     plan = plan_of(taxonomy)
     check_scores(scores, plan, kind)
-    return backend_for(scores, plan).marginals(scores, plan, kind, checked_allow(allow, scores, plan), log)
+    return backend_for(scores).marginals(scores, plan, kind, checked_allow(allow, scores, plan), log)

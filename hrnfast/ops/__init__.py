@@ -11,7 +11,7 @@ __all__ = ["path_sum", "subtree_max", "subtree_sum", "use_backend"]
 
 def _run(name: str, values: Tensor, plan: Plan) -> Tensor:
     check_scores(values, plan, "hrn")
-    return backend_for(values, plan).tree_pass(values, plan, name)
+    return backend_for(values).tree_pass(values, plan, name)
 
 
 def path_sum(values: Tensor, plan: Plan) -> Tensor:

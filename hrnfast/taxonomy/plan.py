@@ -2,11 +2,8 @@
 
 import copy
 import itertools
-import warnings
 import weakref
 from collections.abc import Sequence
-from functools import cache
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +44,6 @@ class Plan:
         self.classes_first = bool((classes == np.arange(len(classes))).all())
         self.device = torch.device("cpu")
         self._copies: dict[torch.device, Plan] = {self.device: self}
-        self._native = _NativeTree.build(parents, classes, rank_of)
-        self.handle = self._native.handle if self._native else 0
 
         depths = _depths(parents)
         order = np.argsort(depths, kind="stable")
@@ -58,6 +53,8 @@ class Plan:
         for nodes in levels:
             within[nodes] = np.arange(len(nodes))
         enter, leave = _depth_first(parents, levels)
+        self._native = _NativeTree(parents, depths, enter, leave, rank_of, classes)
+        self.handle = self._native.handle
         position = np.empty_like(order)
         position[order] = np.arange(self.size)
         class_nodes = np.flatnonzero(np.bincount(classes))
@@ -109,24 +106,11 @@ class _NativeTree:
 
     _handles = itertools.count(2)  # tracing treats 0 and 1 as constants
 
-    def __init__(self, extension: ModuleType, *tables: np.ndarray) -> None:
+    def __init__(self, *tables: np.ndarray) -> None:
         self.handle = next(self._handles)
-        extension.add_tree(self.handle, *tables)
-        weakref.finalize(self, extension.drop_tree, self.handle).atexit = False
-
-    @classmethod
-    def build(cls, *tables: np.ndarray) -> "_NativeTree | None":
-        extension = _kernels()
-        return cls(extension, *tables) if extension and hasattr(extension, "add_tree") else None
-
-
-@cache
-def _kernels() -> ModuleType | None:
-    try:
-        return _extension.require()
-    except ImportError as error:
-        warnings.warn(f"{error}. Until then it runs on plain torch, several times slower.", stacklevel=1)
-        return None
+        if extension := _extension.optional():
+            extension.add_tree(self.handle, *tables)
+            weakref.finalize(self, extension.drop_tree, self.handle)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

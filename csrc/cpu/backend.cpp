@@ -1,0 +1,131 @@
+#include "backend.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+
+#include "../parallel.h"
+#include "../tree/loss_terms.h"
+
+namespace hrnfast {
+
+namespace portable {
+Kernel run;
+}
+#ifdef __x86_64__
+namespace avx2 {
+Kernel run;
+}
+namespace avx512 {
+Kernel run;
+}
+#endif
+
+const std::vector<VectorWidth>& vector_widths() {
+  static const auto widths = [] {
+    std::vector<VectorWidth> found;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl")) {
+      found.push_back({"avx512", 64, avx512::run});
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      found.push_back({"avx2", 32, avx2::run});
+#endif
+    found.push_back({"portable", 16, portable::run});
+    return found;
+  }();
+  return widths;
+}
+
+namespace {
+
+constexpr int64_t kThreadWork = 1 << 14;       // scores; waking a thread for fewer costs more than it saves
+constexpr int64_t kAcrossRowsBytes = 6 << 20;  // a vector of rows must keep its scratch in cache
+constexpr int64_t kHugePage = 2 << 20;
+
+// Fresh memory faults once a page, which costs more than our arithmetic unless the pages are huge.
+void ask_for_huge_pages(void* data, int64_t bytes) {
+  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage,
+                  end = (uintptr_t(data) + bytes) & -kHugePage;
+  if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
+
+// This thread's scratch, kept between calls; null if memory runs out.
+char* scratch(size_t bytes) {
+  struct Pages {
+    void* data = MAP_FAILED;
+    size_t size = 0;
+    ~Pages() { munmap(data, size); }
+  };
+  thread_local Pages pages;
+  if (bytes > pages.size) {
+    munmap(pages.data, pages.size);
+    const size_t size = (bytes + kHugePage - 1) & -kHugePage;
+    pages.data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    pages.size = pages.data == MAP_FAILED ? 0 : size;
+    ask_for_huge_pages(pages.data, pages.size);
+  }
+  return pages.size ? static_cast<char*>(pages.data) : nullptr;
+}
+
+struct Alone {
+  int rank() const { return 0; }
+  int size() const { return 1; }
+  template <class Value, class Combine>
+  Value reduce(Value value, Combine) const {
+    return value;
+  }
+};
+
+// Both ways of filling a vector do the same arithmetic, so no result depends on the batch around it.
+template <class T>
+void run_rows(const VectorWidth& width, const Tables& tree, const Call& call) {
+  const int64_t lanes = width.bytes / sizeof(T), slots = tree.tiles->slots * (call.paired() ? 2 : 1);
+  const int64_t fewest = std::max<int64_t>(2, lanes / 2);  // rows for which a vector of rows pays
+  int64_t vector_rows = slots * width.bytes <= kAcrossRowsBytes ? call.rows : 0;
+  if (vector_rows % lanes < fewest) vector_rows -= vector_rows % lanes;
+  const int64_t vectors = (vector_rows + lanes - 1) / lanes, tasks = vectors + call.rows - vector_rows;
+  const int64_t threads = call.rows * tree.nodes < 2 * kThreadWork ? 1 : thread_count();
+  const bool share_rows = !vectors && tasks < threads && tree.nodes >= 4 * kThreadWork;
+
+  std::atomic<int64_t> next = 0;
+  const auto work = [&](int64_t, int64_t) {
+    const int64_t height = vectors ? lanes : 1, arrays = slots * height * sizeof(T);
+    char* room = scratch(arrays + height * std::min(call.k, tree.nodes) * sizeof(Candidate<T>));
+    for (int64_t task; room && (task = next++) < tasks;) {
+      const bool across = task < vectors;
+      const int64_t row = across ? task * lanes : vector_rows + task - vectors;
+      const int32_t rows = across ? std::min(lanes, vector_rows - row) : 1;
+      width.kernel(tree, call, {row, rows, across, share_rows, room, room + arrays});
+    }
+  };
+  parallel_for(share_rows ? 1 : std::min(threads, tasks), 1, work);
+  if (next < tasks) throw std::bad_alloc();
+}
+
+template <class T>
+void run(const VectorWidth& width, const Tables& tree, Call& call) {
+  if (call.op != Op::kLoss) return run_rows<T>(width, tree, call);
+  Alone alone;
+  double total_weight;
+  std::vector<T> row_loss(call.row_loss ? 0 : call.rows);
+  call.total_weight = &total_weight;
+  if (!call.row_loss) call.row_loss = row_loss.data();
+  begin_loss<T>(alone, tree, call);
+  run_rows<T>(width, tree, call);
+  if (call.loss) finish_loss<T>(alone, call);
+}
+
+}  // namespace
+
+void run_on_cpu(const VectorWidth& width, const Tables& tree, Call call) {
+  const int64_t out_bytes =
+      call.rows * call.out.stride * (call.out.dtype < Dtype::kFloat16 ? 4 << call.wide() : 2);
+  if (out_bytes >= 8 * kHugePage) ask_for_huge_pages(call.out.data, out_bytes);
+  call.wide() ? run<double>(width, tree, call) : run<float>(width, tree, call);
+}
+
+}  // namespace hrnfast

@@ -1,0 +1,152 @@
+// A tile whose vectors hold one slot of many rows. It needs no gathers, whatever the order of the ids.
+#pragma once
+
+#include "tile.h"
+
+namespace hrnfast::HRN_ISA {
+
+template <class T>
+class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
+  using Base = CpuTile<T, Simd<T>::kLanes>;
+  using Base::call, Base::task, Base::tree;
+
+ public:
+  using Base::Base, Base::kLanes;
+  using typename Base::Array, typename Base::I, typename Base::Math, typename Base::V;
+
+  template <class Stored = void, class Combine>
+  void load(Array array, const Matrix& source, bool by_column, Combine combine) const {
+    const int32_t* slots = by_column ? tree.column_slot : tree.node_slot;
+    alignas(64) T buffer[kLanes][kChunk];
+    in_chunks<kLanes>(0, by_column ? tree.columns : tree.nodes, [&](int32_t begin, int count) {
+      const T* rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const bool fresh = lane == 0 || (lane < task.rows && source.stride);
+        rows[lane] =
+            fresh ? Columns<T>::read(source, task.first_row + lane, begin, count, buffer[lane]) : rows[0];
+      }
+      for (int i = 0; i < count; i += kLanes) {
+        V square[kLanes];
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane) square[lane] = Math::load(rows[lane] + i);
+        Math::transpose(square);
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j) {
+          if (j >= count) break;
+          V& slot = at(array, slots[begin + i + j]);
+          slot = combine(slot, square[j]);
+        }
+      }
+    });
+  }
+
+  template <class Change>
+  void store(Array array, const Matrix& sink, bool by_column, Change change) const {
+    const int32_t* slots = by_column ? tree.column_slot : tree.node_slot;
+    alignas(64) T buffer[kLanes][kChunk];
+    in_chunks<kLanes>(0, by_column ? tree.columns : tree.nodes, [&](int32_t begin, int count) {
+      T* rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        rows[lane] = lane < task.rows
+                         ? Columns<T>::destination(sink, task.first_row + lane, begin, count, buffer[lane])
+                         : buffer[lane];
+      }
+      for (int i = 0; i < count; i += kLanes) {
+        V square[kLanes];
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j)
+          square[j] = change(at(array, slots[begin + i + (j < count ? j : 0)]));
+        Math::transpose(square);
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane) Math::store(rows[lane] + i, square[lane]);
+      }
+      if (Columns<T>::in_place(sink, count)) return;
+      this->each_row(
+          [&](int lane, int64_t row) { Columns<T>::flush(sink, row, begin, count, buffer[lane]); });
+    });
+  }
+
+  template <class Change>
+  void map(Array array, Change change) const {
+    for (int32_t slot = 0, end = this->shape().slots; slot < end; ++slot)
+      at(array, slot) = change(at(array, slot));
+  }
+
+  template <class Step>
+  void up(Channel, Array, Step step) const {
+    for (int32_t level = 0; level < this->shape().levels.end; ++level) run_level(level, step);
+  }
+
+  template <class Step>
+  void down(Array, Step step) const {
+    for (int32_t level = this->shape().levels.end; level--;) run_level(level, step);
+  }
+
+  template <class Term>
+  typename Base::Sums sum(Term term) const {
+    typename Base::Sums sums{};
+    up({}, {}, [&](const auto& f) {
+      const V part = term(f);
+      for (int lane = 0; lane < kLanes; ++lane) sums.lane[lane] += part[lane];
+    });
+    return sums;
+  }
+
+  template <class Emit>
+  void select(Array array, int32_t bits, int32_t wanted, T floor, Emit emit) const {
+    Shortlist<T> lists[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) lists[lane] = this->shortlist(lane, floor);
+    V bar = Math::all(floor);
+    for (int32_t slot = 0, end = this->shape().slots; slot < end; ++slot) {
+      if ((tree.slot_tag[slot] & bits) != wanted || !Math::any(at(array, slot) >= bar)) continue;
+      const V keys = at(array, slot);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (keys[lane] >= bar[lane])
+          lists[lane].offer({keys[lane], tree.slot_node[slot]}), bar[lane] = lists[lane].bar.key;
+      }
+    }
+    this->each_row([&](int lane, int64_t row) { lists[lane].report(row, call.k, emit); });
+  }
+
+ private:
+  static HRN_INLINE V& at(Array array, int32_t slot) { return reinterpret_cast<V*>(array)[slot]; }
+
+  // A fixed width of 0 means any.
+  template <int kWidth>
+  struct Family {
+    const Tables& tree;
+    int32_t index, entry_slot, first, shape;
+    const int width = kWidth ? kWidth : shape & kSizeBits;
+
+    HRN_INLINE V entry(Array array) const { return at(array, entry_slot); }
+    HRN_INLINE void set_entry(Array array, V value) const { at(array, entry_slot) = value; }
+    HRN_INLINE V child(Array array, int j, V) const { return at(array + int64_t(j) * kStep, first); }
+    HRN_INLINE void set_child(Array array, int j, V value) const {
+      at(array + int64_t(j) * kStep, first) = value;
+    }
+    HRN_INLINE bool has(Shape flag) const { return shape & flag; }
+    HRN_INLINE I is(I position) const { return position == tree.family_enter[index]; }
+    HRN_INLINE I above(I position) const {
+      return (position > tree.family_enter[index]) & (position < tree.family_leave[index]);
+    }
+  };
+  static constexpr int kStep = kCpuRules.interleave * kLanes;
+
+  // Families come largest first, and most have one child or two.
+  template <class Step>
+  __attribute__((flatten)) void run_level(int32_t level, const Step step) const {
+    const Span span = this->families(level);
+    int32_t f = span.begin;
+    const auto run = [&, tables = tree](auto width, int least) {
+      for (; f < span.end && (tables.family_shape[f] & kSizeBits) >= least; ++f) {
+        step(
+            Family<width>{tables, f, tables.family_entry[f], tables.family_first[f], tables.family_shape[f]});
+      }
+    };
+    run(std::integral_constant<int, 0>{}, 3);
+    run(std::integral_constant<int, 2>{}, 2);
+    run(std::integral_constant<int, 1>{}, 1);
+  }
+};
+
+}  // namespace hrnfast::HRN_ISA

@@ -1,0 +1,145 @@
+// A tile whose vectors hold many families of one row: for small batches, and for trees that outgrow the
+// cache.
+#pragma once
+
+#include "../parallel.h"
+#include "tile.h"
+
+namespace hrnfast::HRN_ISA {
+
+template <class T>
+class OneRow : public CpuTile<T, 1> {
+  using Base = CpuTile<T, 1>;
+  using Base::call, Base::task, Base::tree;
+
+ public:
+  using Base::Base, Base::kLanes;
+  using typename Base::Array, typename Base::I, typename Base::Math, typename Base::V;
+
+  template <class Stored = void, class Combine>
+  void load(Array array, const Matrix& source, bool by_column, Combine combine) const {
+    each_chunk(by_column, [&](int32_t begin, int count, const int32_t* slots, T* buffer) {
+      const T* row = Columns<T>::read(source, task.first_row, begin, count, buffer);
+      for (int i = 0; i < count; i += kLanes) {
+        Math::scatter(array, slots + i, combine(Math::gather(array, slots + i), Math::load(row + i)));
+      }
+    });
+  }
+
+  template <class Change>
+  void store(Array array, const Matrix& sink, bool by_column, Change change) const {
+    each_chunk(by_column, [&](int32_t begin, int count, const int32_t* slots, T* buffer) {
+      T* row = Columns<T>::destination(sink, task.first_row, begin, count, buffer);
+      for (int i = 0; i < count; i += kLanes) Math::store(row + i, change(Math::gather(array, slots + i)));
+      if (row == buffer) Columns<T>::flush(sink, task.first_row, begin, count, buffer);
+    });
+  }
+
+  template <class Change>
+  void map(Array array, Change change) const {
+    share({0, this->shape().slots}, kSlotGrain, [&](int32_t begin, int32_t end) {
+      for (; begin < end; begin += kLanes) Math::store(array + begin, change(Math::load(array + begin)));
+    });
+  }
+
+  template <class Step>
+  void up(Channel, Array, Step step) const {
+    for (int32_t level = 0; level < this->shape().levels.end; ++level) run_level(level, step);
+  }
+
+  template <class Step>
+  void down(Array, Step step) const {
+    for (int32_t level = this->shape().levels.end; level--;) run_level(level, step);
+  }
+
+  template <class Term>
+  typename Base::Sums sum(Term term) const {
+    typename Base::Sums sums{};
+    run_families(0, tree.level_start[this->shape().levels.end], [&](const Family& f) {
+      const V part = term(f);
+      for (int lane = 0; lane < kLanes; ++lane) sums.lane[0] += part[lane];
+    });
+    return sums;
+  }
+
+  template <class Emit>
+  void select(Array array, int32_t bits, int32_t wanted, T floor, Emit emit) const {
+    Shortlist<T> list = this->shortlist(0, floor);
+    for (int32_t slot = 0, end = this->shape().slots; slot < end; slot += kLanes) {
+      const I high = Math::load(array + slot) >= list.bar.key;
+      if (!Math::any(high) || !Math::any(high & ((Math::load(tree.slot_tag + slot) & bits) == wanted)))
+        continue;
+      for (int32_t s = slot; s < slot + kLanes; ++s) {
+        if ((tree.slot_tag[s] & bits) == wanted) list.offer({array[s], tree.slot_node[s]});
+      }
+    }
+    list.report(task.first_row, call.k, emit);
+  }
+
+ private:
+  static constexpr int kGroup = kCpuRules.interleave;
+  static constexpr int32_t kSlotGrain = 1 << 14, kFamilyGrain = 1 << 10;
+  static constexpr int32_t kDump = 1;  // a slot that nothing reads
+
+  struct Family {
+    const Tables& tree;
+    int32_t index;
+    int32_t first = tree.family_first[index];
+    int width = tree.family_shape[index] & kSizeBits;
+    I shape = Math::load(tree.family_shape + index);
+
+    HRN_INLINE V entry(Array array) const { return Math::gather(array, tree.family_entry + index); }
+    HRN_INLINE void set_entry(Array array, V value) const {
+      Math::scatter(array, tree.family_entry + index, value);
+    }
+    HRN_INLINE V child(Array array, int j, V pad) const {
+      return (shape & +kSizeBits) > j ? Math::load(array + first + j * kGroup) : pad;
+    }
+    HRN_INLINE void set_child(Array array, int j, V value) const {
+      Math::store(array + first + j * kGroup, value);
+    }
+    HRN_INLINE I has(Shape flag) const { return (shape & +flag) != 0; }
+    HRN_INLINE I is(I position) const { return position == Math::load(tree.family_enter + index); }
+    HRN_INLINE I above(I position) const {
+      return (position > Math::load(tree.family_enter + index)) &
+             (position < Math::load(tree.family_leave + index));
+    }
+  };
+
+  // Calls body(begin, end) on parts of the span that start at whole groups.
+  template <class Body>
+  void share(Span span, int32_t grain, Body body) const {
+    const int64_t groups = (span.end - span.begin + kGroup - 1) / kGroup;
+    parallel_for(groups, task.threaded ? grain / kGroup : groups, [&](int64_t begin, int64_t end) {
+      body(span.begin + begin * kGroup, end == groups ? span.end : span.begin + end * kGroup);
+    });
+  }
+
+  template <class Body>
+  void each_chunk(bool by_column, Body body) const {
+    const int32_t* slots = by_column ? tree.column_slot : tree.node_slot;
+    share({0, by_column ? tree.columns : tree.nodes}, kSlotGrain, [&](int32_t first, int32_t last) {
+      alignas(64) T buffer[kChunk];
+      int32_t tail[kLanes];
+      in_chunks<kLanes>(first, last, [&](int32_t begin, int count) {
+        for (int i = 0; count < kLanes && i < kLanes; ++i) tail[i] = i < count ? slots[begin + i] : kDump;
+        body(begin, count, count < kLanes ? tail : slots + begin, buffer);
+      });
+    });
+  }
+
+  template <class Step>
+  __attribute__((flatten)) void run_families(int32_t begin, int32_t end, const Step step) const {
+    for (const Tables tables = tree; begin < end; begin += kLanes) {
+      if (tables.family_shape[begin]) step(Family{tables, begin});
+    }
+  }
+
+  template <class Step>
+  void run_level(int32_t level, const Step& step) const {
+    share(this->families(level), kFamilyGrain,
+          [&](int32_t begin, int32_t end) { run_families(begin, end, step); });
+  }
+};
+
+}  // namespace hrnfast::HRN_ISA

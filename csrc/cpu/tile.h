@@ -1,0 +1,177 @@
+// What the two CPU tiles share: per-row access, conversion of dtypes, and the best k of a row.
+#pragma once
+
+#include <algorithm>
+
+#include "../tree/programs.h"
+#include "backend.h"
+#include "simd.h"
+
+namespace hrnfast::HRN_ISA {
+
+constexpr int kChunk = 256;  // columns converted at a time
+
+// Calls body(begin, count) on runs of whole vectors, then on what is left.
+template <int kLanes, class Body>
+HRN_INLINE void in_chunks(int32_t begin, int32_t end, Body body) {
+  for (int32_t count; begin < end; begin += count) {
+    count = end - begin < kLanes ? end - begin : end - begin < kChunk ? (end - begin) & -kLanes : kChunk;
+    body(begin, count);
+  }
+}
+
+// Columns of a row as whole vectors of T: in place where they are that, else through a buffer.
+template <class T>
+struct Columns {
+  static HRN_INLINE bool in_place(const Matrix& matrix, int count) {
+    return matrix.dtype == (sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64) && count >= Simd<T>::kLanes;
+  }
+
+  static HRN_INLINE const T* read(const Matrix& from, int64_t row, int32_t begin, int count, T* buffer) {
+    if (in_place(from, count)) return from.row<T>(row) + begin;
+    convert_in(from, row, begin, count, buffer);
+    return buffer;
+  }
+
+  static HRN_INLINE T* destination(const Matrix& to, int64_t row, int32_t begin, int count, T* buffer) {
+    return in_place(to, count) ? to.row<T>(row) + begin : buffer;
+  }
+
+  static __attribute__((noinline)) void flush(const Matrix& to, int64_t row, int32_t begin, int count,
+                                              const T* buffer) {
+    if (to.dtype == Dtype::kFloat16) return copy(buffer, to.row<Float16>(row) + begin, count);
+    if (to.dtype == Dtype::kBfloat16) return copy(buffer, to.row<Bfloat16>(row) + begin, count);
+    copy(buffer, to.row<T>(row) + begin, count);
+  }
+
+ private:
+  template <class From, class To>
+  static HRN_INLINE void copy(const From* __restrict from, To* __restrict to, int count) {
+    for (int i = 0; i < count; ++i) to[i] = To(T(from[i]));
+  }
+
+  static __attribute__((noinline)) void convert_in(const Matrix& from, int64_t row, int32_t begin, int count,
+                                                   T* buffer) {
+    Simd<T>::store(buffer, Simd<T>::all(0));
+    if (from.dtype == Dtype::kFloat32) copy(from.row<float>(row) + begin, buffer, count);
+    if (from.dtype == Dtype::kFloat64) copy(from.row<double>(row) + begin, buffer, count);
+    if (from.dtype == Dtype::kFloat16) copy(from.row<Float16>(row) + begin, buffer, count);
+    if (from.dtype == Dtype::kBfloat16) copy(from.row<Bfloat16>(row) + begin, buffer, count);
+    if (from.dtype == Dtype::kBool) copy(from.row<uint8_t>(row) + begin, buffer, count);
+  }
+};
+
+// The best `room` candidates so far, in a heap with the worst of them on top.
+template <class T>
+struct Shortlist {
+  Candidate<T>* heap;
+  int32_t room, size;
+  Candidate<T> bar;  // what a newcomer must beat
+
+  void offer(Candidate<T> candidate) {
+    if (!candidate.beats(bar)) return;
+    if (size == room) std::pop_heap(heap, heap + size--, Better{});
+    heap[size++] = candidate;
+    std::push_heap(heap, heap + size, Better{});
+    if (size == room) bar = heap[0];
+  }
+
+  template <class Emit>
+  void report(int64_t row, int32_t k, Emit emit) {
+    std::sort_heap(heap, heap + size, Better{});
+    for (int32_t i = 0; i < k; ++i) emit(row, i, i < size ? heap[i] : Candidate<T>::none());
+  }
+
+  struct Better {
+    bool operator()(const Candidate<T>& a, const Candidate<T>& b) const { return a.beats(b); }
+  };
+};
+
+// Slot s of lane l lies at array[s * kRows + l].
+template <class Scalar, int kRows>
+class CpuTile {
+ public:
+  using T = Scalar;
+  using Math = Simd<T>;
+  using V = typename Math::V;
+  using I = typename Math::I;
+  using Array = T*;
+  static constexpr int kLanes = Math::kLanes;
+
+  struct Sums {
+    double lane[kLanes];
+  };
+
+  CpuTile(const Tables& tree, const Call& call, const Task& task) : tree(tree), call(call), task(task) {}
+
+  const Tile& shape() const { return *tree.tiles; }
+  Array array(int which) const {
+    return static_cast<T*>(task.scratch) + int64_t(which) * shape().slots * kRows;
+  }
+  T& cell(Array array, int32_t slot, int lane) const { return array[int64_t(slot) * kRows + lane]; }
+
+  // There is one tile, and one launch.
+  static bool top() { return true; }
+  static bool reaches(Phase) { return true; }
+  static bool emits(Phase) { return true; }
+  static double add_up(double part) { return part; }
+
+  template <class Body>
+  void each_row(Body body) const {
+    for (int lane = 0; lane < task.rows; ++lane) body(lane, task.first_row + lane);
+  }
+
+  template <class Value>
+  V per_row(Value value) const {
+    return spread<V>(value);
+  }
+
+  template <class Value>
+  I position(Value value) const {
+    return spread<I>(value);
+  }
+
+  template <class Change>
+  void update(Array array, Span marked, Change change) const {
+    for (int32_t i = marked.begin; i < marked.end; ++i) {
+      T* cells = &cell(array, tree.marked[i], 0);
+      for (int lane = 0; lane < kRows; ++lane) cells[lane] = change(cells[lane]);
+    }
+  }
+
+  void fill(Array array, Span marked, T value) const {
+    update(array, marked, [=](T) { return value; });
+  }
+
+  template <class Change>
+  void update_root(Array array, Change change) const {
+    for (int lane = 0; lane < kRows; ++lane) array[lane] = change(array[lane]);
+  }
+
+  void publish_root(Array array) { memcpy(roots_, array, sizeof roots_); }
+  T root(int64_t row) const { return roots_[row - task.first_row]; }
+
+ protected:
+  Span families(int32_t level) const { return {tree.level_start[level], tree.level_start[level + 1]}; }
+
+  Shortlist<T> shortlist(int lane, T floor) const {
+    const int32_t room = call.k < tree.nodes ? call.k : tree.nodes;
+    return {static_cast<Candidate<T>*>(task.best) + int64_t(lane) * room, room, 0, {floor, INT32_MAX}};
+  }
+
+  const Tables& tree;
+  const Call& call;
+  const Task& task;
+
+ private:
+  template <class Vector, class Value>
+  Vector spread(Value value) const {
+    Vector result{};
+    each_row([&](int lane, int64_t row) { result[lane] = value(row); });
+    return kRows == 1 ? result[0] - Vector{} : result;
+  }
+
+  T roots_[kRows];
+};
+
+}  // namespace hrnfast::HRN_ISA

@@ -1,0 +1,174 @@
+// The tree passes, written once for every backend as steps over one family.
+//
+// A backend's `Tile` runs a step on all families, children first (`up`) or parents first (`down`). Its
+// value type V is a scalar on a GPU thread; on the CPU it is a vector of rows or of families. A family `f`
+// offers `entry` and `set_entry`, and `child(array, j, pad)` and `set_child` for j < f.width, where a
+// child that is not there reads as `pad`.
+#pragma once
+
+#include "call.h"
+#include "numbers.h"
+
+#define HRN_CHILDREN(j, f) HRN_UNROLL for (int j = 0; j < f.width; ++j)
+
+namespace hrnfast {
+
+// What travels between tiles. Each step has its own, as a tile replays its earlier steps on every launch.
+enum Channel { kTotalsUp, kSumsUp, kDown, kMassUp, kPeaksUp, kChannels };
+
+template <class Tile>
+struct Steps {
+  using T = typename Tile::T;
+  using V = typename Tile::V;
+  using Array = typename Tile::Array;
+  using Math = typename Tile::Math;
+
+  struct Total {
+    V peak, shift, log_sum;  // the total is peak + log_sum
+  };
+
+  static HRN_INLINE V all(T value) { return Math::all(value); }
+
+  // The log-sum-exp of a family's children and, if `WithOwn`, of own(their peak). NaN and +inf give NaN.
+  template <bool WithOwn, class Family, class Own>
+  static HRN_INLINE Total log_total(const Family& f, Array values, Own own) {
+    V peak = all(-kInf<T>);
+    HRN_CHILDREN(j, f) peak = Math::larger(peak, f.child(values, j, all(-kInf<T>)));
+    const V extra = own(peak);
+    if (WithOwn) peak = Math::larger(peak, extra);
+    const V shift = Math::larger(all(kLowest<T>), peak);
+    V sum = WithOwn ? Math::exp(extra - shift) : all(0);
+    HRN_CHILDREN(j, f) sum += Math::exp(f.child(values, j, all(-kInf<T>)) - shift);
+    return {peak, shift, Math::log(Math::larger(all(1), sum))};
+  }
+
+  // Scores -> log q, where q is the probability of a child given its parent. No scale is shared between
+  // families, so nothing underflows. With A = log(own + sum of exp U over the children):
+  //   hrn          own = 1, U = x + A
+  //   flat         own = 0, U = A; the leaves are the columns
+  //   conditional  own = 0, U = x
+  // The root ends as 0, or as NaN if the row holds NaN or +inf.
+  template <Kind kind>
+  static HRN_INLINE void normalise(Tile& tile, Array values) {
+    tile.up(kTotalsUp, values, [=](const auto& f) {
+      const V score = kind == Kind::kFlat ? all(0) : f.entry(values);
+      const auto own = [&](V) { return f.has(kOwn) ? all(0) : all(-kInf<T>); };
+      const Total a = log_total<kind == Kind::kHrn>(f, values, own);
+      HRN_CHILDREN(j, f) f.set_child(values, j, (f.child(values, j, all(0)) - a.shift) - a.log_sum);
+      const V below = a.peak + a.log_sum;
+      f.set_entry(values, kind == Kind::kConditional ? (f.has(kReal) ? score + a.log_sum * 0 : below)
+                                                     : score + below);
+    });
+    tile.update_root(values, [](T total) { return total == total ? 0 : total; });
+  }
+
+  static HRN_INLINE void normalise(Tile& tile, Array values, Kind kind) {
+    if (kind == Kind::kHrn) normalise<Kind::kHrn>(tile, values);
+    if (kind == Kind::kFlat) normalise<Kind::kFlat>(tile, values);
+    if (kind == Kind::kConditional) normalise<Kind::kConditional>(tile, values);
+  }
+
+  // Path sums. With `childless_only`, an entry that has a child above -inf then becomes -inf itself.
+  static HRN_INLINE void add_down(Tile& tile, Array values, bool childless_only = false) {
+    tile.down(values, [=](const auto& f) {
+      const V above = f.entry(values);
+      if (childless_only) {
+        V peak = all(-kInf<T>);
+        HRN_CHILDREN(j, f) peak = Math::larger(peak, f.child(values, j, all(-kInf<T>)));
+        f.set_entry(values, peak > all(-kInf<T>) ? all(-kInf<T>) : above);
+      }
+      HRN_CHILDREN(j, f) f.set_child(values, j, f.child(values, j, all(0)) + above);
+    });
+  }
+
+  // log q -> q times the mass that `share(f, entry)` hands to the family. As q <= 1, no child passes it.
+  template <class Share>
+  static HRN_INLINE void multiply_down(Tile& tile, Array values, Share share) {
+    tile.update_root(values, [](T root) { return root + 1; });
+    tile.down(values, [=](const auto& f) {
+      const V mass = share(f, f.entry(values));
+      HRN_CHILDREN(j, f) f.set_child(values, j, mass * Math::exp(f.child(values, j, all(0))));
+    });
+  }
+
+  template <class Family>
+  static HRN_INLINE V child_sum(const Family& f, Array values) {
+    V sum = all(0);
+    HRN_CHILDREN(j, f) sum += f.child(values, j, all(0));
+    return sum;
+  }
+
+  static HRN_INLINE void sum_up(Tile& tile, Array values) {
+    tile.up(kSumsUp, values,
+            [=](const auto& f) { f.set_entry(values, f.entry(values) + child_sum(f, values)); });
+  }
+
+  static HRN_INLINE void max_up(Tile& tile, Array values) {
+    tile.up(kSumsUp, values, [=](const auto& f) {
+      V peak = f.entry(values), sum = all(0);
+      HRN_CHILDREN(j, f) {
+        const V child = f.child(values, j, all(-kInf<T>));
+        peak = Math::larger(child, peak);
+        sum = child == child ? sum : child;
+      }
+      f.set_entry(values, peak + sum);  // the sum carries a NaN
+    });
+  }
+
+  // After max_up: an entry passes all of its flow to the first child that holds its maximum, if any does.
+  static HRN_INLINE void route_down(Tile& tile, Array peaks, Array flow) {
+    tile.down(flow, [=](const auto& f) {
+      const V peak = f.entry(peaks);
+      V left = f.entry(flow);
+      HRN_CHILDREN(j, f) {
+        const auto wins = f.child(peaks, j, all(T(NAN))) == peak;
+        f.set_child(flow, j, f.child(flow, j, all(0)) + (wins ? left : all(0)));
+        left = wins ? all(0) : left;
+      }
+      f.set_entry(flow, left);
+    });
+  }
+
+  // log q -> the gradient G of sum(g * log marginals), given the subtree sums S of g:
+  //   G_child = S_child + q_child * (G_parent - sum of S over the family), with G_root = 0.
+  // A conditional score does not reach below its node, so there G_parent counts for relays only.
+  static HRN_INLINE void gradient_down(Tile& tile, Array values, Array sums, Kind kind) {
+    const bool local = kind == Kind::kConditional;
+    tile.down(values, [=](const auto& f) {
+      const V entry = f.entry(values);
+      const V rest = (local ? (f.has(kReal) ? entry * 0 : entry) : entry) - child_sum(f, sums);
+      HRN_CHILDREN(j, f) {
+        f.set_child(values, j, f.child(sums, j, all(0)) + rest * Math::exp(f.child(values, j, all(0))));
+      }
+    });
+  }
+
+  // Log weights of ending -> log weights of whole subtrees. Leaves keep their values, so ties stay exact.
+  // With `masked`, -inf means banned, and a path may not end above banned leaves alone.
+  static HRN_INLINE void mass_up(Tile& tile, Array values, Kind kind, bool masked) {
+    if (kind == Kind::kFlat) {
+      return tile.up(kMassUp, values, [=](const auto& f) {
+        const Total a = log_total<false>(f, values, [](V peak) { return peak; });
+        f.set_entry(values, a.peak + a.log_sum);
+      });
+    }
+    tile.up(kMassUp, values, [=](const auto& f) {
+      const V own = f.has(kOwn) ? f.entry(values) : all(-kInf<T>);
+      const Total a = log_total<true>(
+          f, values, [&](V peak) { return masked ? (peak > all(-kInf<T>) ? own : peak) : own; });
+      f.set_entry(values, a.peak + a.log_sum);
+    });
+  }
+
+  // Negates the marginal of each node that has a child at or above the threshold.
+  static HRN_INLINE void veto_up(Tile& tile, Array values, T threshold) {
+    tile.up(kPeaksUp, values, [=](const auto& f) {
+      const V entry = f.entry(values);
+      V peak = all(0);
+      HRN_CHILDREN(j, f) peak = Math::larger(peak, Math::abs(f.child(values, j, all(0))));
+      f.set_entry(values, f.has(kReal) ? (peak >= all(threshold) ? -entry : entry) : peak);
+    });
+  }
+};
+
+}  // namespace hrnfast

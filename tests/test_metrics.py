@@ -8,7 +8,7 @@ from pytest import approx
 from sklearn import metrics as sklearn
 
 from hrnfast import Taxonomy, decode, marginals
-from hrnfast.metrics import AveragePrecision, LabelSetMetrics, TreeMetrics, best_per_rank, score
+from hrnfast.metrics import AveragePrecision, LabelSetMetrics, TreeMetrics, best_per_rank, ranking, score
 
 RANKS = ("order", "family", "species")
 SMALL = Taxonomy.from_paths(
@@ -160,9 +160,27 @@ def test_auprc_skips_the_nodes_below_a_coarse_label():
 def test_average_precision_resolves_both_ends_and_ties():
     scores = torch.tensor([1, 1, 1 - 1e-6, 1 - 2e-6, 0.5, 0.5, 2e-10, 1e-10, 0, -0.0])
     truth = torch.tensor([1, 0, 1, 0, 0, 1, 1, 0, 1, 0]).bool()
-    ranking = AveragePrecision()
-    ranking.update(scores, truth)
-    assert ranking.compute() == approx(sklearn.average_precision_score(truth, scores), abs=1e-12)
+    pooled = AveragePrecision()
+    pooled.update(scores, truth)
+    assert pooled.compute() == approx(sklearn.average_precision_score(truth, scores), abs=1e-12)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_map_holds_when_most_scores_no_longer_fit(monkeypatch, ties):
+    monkeypatch.setattr(ranking, "MOST_LEADERS", 40 * 100)
+    generator = torch.Generator().manual_seed(0)
+    truth = torch.rand(3000, 40, generator=generator) < torch.linspace(0.005, 0.2, 40)
+    unknown = (torch.rand(3000, 40, generator=generator) < 0.3) & ~truth
+    scores = (torch.randn(truth.shape, generator=generator) + 2 * truth).sigmoid()
+    scores = scores.round(decimals=1) if ties else scores
+    mean = ranking.MeanAveragePrecision(40)
+    for part in zip(*(each.split(64) for each in (scores, truth, unknown))):
+        mean.update(*part)
+        assert sum(map(len, mean._scores)) <= 200
+    columns = zip(truth.T, scores.T, ~unknown.T)
+    expected = np.mean([sklearn.average_precision_score(t[known], s[known]) for t, s, known in columns])
+    # A bin holds about 2^-11 of the scores ahead of it, and a tie moves a score by half a bin.
+    assert mean.compute() == approx(expected, abs=2**-12) == mean.compute()
 
 
 def test_calibration_error_follows_its_definition():
@@ -217,6 +235,7 @@ def test_bad_input_is_refused_and_leaves_the_sums_alone():
         (IndexError, "holds 52", (target * 0 + 52, target)),
         (TypeError, "node ids", (scores, target)),
         (ValueError, "prediction must be", (target[:3], target)),
+        (ValueError, "columns of prediction", (prediction.path.flip(1), target)),
         (ValueError, "LabelSetMetrics", (target, target[:, None])),
         (ValueError, "probabilities", (prediction, target, scores)),
         (ValueError, "NaN", (decode(scores * torch.nan, EVEN), target)),
@@ -242,7 +261,7 @@ def test_label_sets_equal_scikit_learn_and_hiclass():
         p, r, *_ = sklearn.precision_recall_fscore_support(truth[:, :40], chosen[:, :40], average=average)
         ours = [figures[f"{prefix}_{name}"] for name in ("precision", "recall", "f1")]
         assert ours == approx([p, r, 2 * p * r / (p + r)])
-    assert figures["map"] == approx(sklearn.average_precision_score(truth[:, :40], scores[:, :40]), abs=2e-4)
+    assert figures["map"] == approx(sklearn.average_precision_score(truth[:, :40], scores[:, :40]))
     assert figures["auprc"] == approx(
         sklearn.average_precision_score(truth, scores, average="micro"), abs=5e-5
     )

@@ -40,7 +40,7 @@ class TreeMetrics:
         self._counts = torch.zeros(3, len(taxonomy) + 1, dtype=torch.int64, device=taxonomy.device)
         # One column for each rank, and a last one for the answer itself.
         self._reliability = Reliability(tree.ranks + 1, taxonomy.device)
-        self._ranking = AveragePrecision(device=taxonomy.device)
+        self._ranking = AveragePrecision(taxonomy.device)
         self._curve = SpecificityCurve(tree, self._specificity)
 
     @torch.no_grad()
@@ -101,6 +101,10 @@ class TreeMetrics:
         rows, width = len(target), self._tree.ranks if decoded is None else self._tree.depth
         if given.shape not in [(rows,), (rows, width)]:
             raise ValueError(f"prediction must be [{rows}] or [{rows}, {width}], got {list(given.shape)}")
+        if decoded is None and given.dim() == 2:
+            columns = torch.arange(width, device=given.device)
+            if ((self._tree.rank_of[given] != columns) & (given >= 0)).any():
+                raise ValueError(f"the columns of prediction must hold nodes of {self.taxonomy.ranks}")
         if marginals is not None and marginals.shape != (rows, self._tree.size):
             raise ValueError(f"marginals must be [{rows}, {self._tree.size}], got {list(marginals.shape)}")
         # Such a row has no answer, and would pass for a cautious one.

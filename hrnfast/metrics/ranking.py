@@ -1,4 +1,4 @@
-"""Average precision from a histogram of the scores, with no sort and no memory of the samples."""
+"""Average precision in bounded memory, from histograms of the scores."""
 
 import torch
 from torch import Tensor
@@ -8,24 +8,20 @@ from torch import Tensor
 MANTISSA_BITS = 23
 OCTAVES = 64
 TOP_ODDS = (127 + 24) << MANTISSA_BITS
+MOST_OCTAVE_BITS = 11
 MOST_BINS = 1 << 22
-FINEST_OCTAVE_BITS = 11
+MOST_LEADERS, FEWEST_LEADERS = 1 << 21, 16  # in all; for each column
+UNKNOWN = -1.0
 
 
 class AveragePrecision:
-    """scikit-learn's ``average_precision_score``, except that scores in one bin count as tied.
+    """scikit-learn's ``average_precision_score`` of all entries pooled: the micro average, or AU(PRC).
 
-    With ``columns=1`` all scores are pooled (the micro average, or AU(PRC)), and a bin is at most 0.05% of
-    the odds wide. Otherwise each column has a histogram, and beyond 32 columns the bins widen in proportion.
+    Scores whose odds are within 0.05% of each other may count as tied.
     """
 
-    def __init__(self, columns: int = 1, device: torch.device | str = "cpu") -> None:
-        bits = min(FINEST_OCTAVE_BITS, max(0, (MOST_BINS // (OCTAVES * columns)).bit_length() - 1))
-        self._shift = MANTISSA_BITS - bits
-        self._columns, self._bins = columns, OCTAVES << bits
-        # One more bin at the end takes the entries whose truth is unknown.
-        self._all = torch.zeros(columns * self._bins + 1, dtype=torch.int64, device=device)
-        self._true = torch.zeros_like(self._all)
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self._histogram = _Histogram(1, device)
 
     def update(
         self, scores: Tensor, truth: Tensor | tuple[Tensor, Tensor], unknown: Tensor | None = None
@@ -33,35 +29,101 @@ class AveragePrecision:
         """Add ``scores`` in [0, 1]. ``truth`` is a mask of their shape, or the true (rows, columns)."""
         if isinstance(truth, Tensor) and (truth.shape != scores.shape or truth.dtype != torch.bool):
             raise ValueError(f"truth must be a bool mask of shape {list(scores.shape)}")
-        if self._columns not in (1, scores.shape[-1]):
-            raise ValueError(f"scores must have {self._columns} columns, got {scores.shape[-1]}")
         if not scores.numel():
             return
-        bins = self._bin(scores.detach().to(self._all.device, torch.float32))
-        if unknown is not None:
-            bins.masked_fill_(unknown.to(bins.device), len(self._all) - 1)
-        for counts, chosen in (self._all, bins.flatten()), (self._true, bins[truth]):
-            counts.scatter_add_(0, chosen, counts.new_ones(1).expand(len(chosen)))
-
-    def _bin(self, scores: Tensor) -> Tensor:
-        """Each score's place in the flat histograms, whose bins run from the highest score down."""
-        low, high = map(float, scores.aminmax())
+        low, high = map(float, scores.detach().aminmax())
         if not (low >= 0 and high <= 1.001):
             raise ValueError(f"scores must be probabilities, but they range from {low:g} to {high:g}")
-        odds = (1 - scores).clamp_min_(0)
-        bits = torch.div(scores, odds, out=odds).abs_().view(torch.int32)
-        bins = bits.neg_().add_(TOP_ODDS).bitwise_right_shift_(self._shift).clamp_(0, self._bins - 1).long()
-        if self._columns > 1:
-            bins += torch.arange(self._columns, device=bins.device) * self._bins
-        return bins
+        self._histogram.add(scores.detach(), truth, unknown)
 
     def compute(self) -> float | None:
-        """The average precision, as a mean over the columns that had a true entry; None if none had."""
-        true = self._true[:-1].view(self._columns, -1)
-        found, ranked = true.cumsum(1), self._all[:-1].view(self._columns, -1).cumsum(1)
+        """None if no entry was true."""
+        precisions, positives = self._histogram.precisions(0, 0)
+        return float(precisions / positives) if positives else None
+
+
+class MeanAveragePrecision:
+    """The mean of the columns' average precisions (mAP), over those with a true entry.
+
+    A column has few true entries, so the order among its leading scores matters and bins would blur it.
+    Those are kept as they are, and only what falls behind them is binned.
+    """
+
+    def __init__(self, columns: int, device: torch.device | str = "cpu") -> None:
+        self._leaders = max(FEWEST_LEADERS, MOST_LEADERS // columns)
+        self._scores = [torch.zeros(0, columns, device=device)]
+        self._truth = [self._scores[0].bool()]
+        self._rows = 0
+        self._floor = torch.full([columns], UNKNOWN, device=device)  # scores at or below it are binned
+        self._behind: _Histogram | None = None
+
+    def update(self, scores: Tensor, truth: Tensor, unknown: Tensor) -> None:
+        """All three are [B, columns]."""
+        self._scores.append(scores.float().masked_fill(unknown, UNKNOWN))
+        self._truth.append(truth)
+        self._rows += len(scores)
+        if self._rows > 2 * self._leaders:
+            self._keep_leaders()
+
+    def _keep_leaders(self) -> None:
+        scores, truth = torch.cat(self._scores), torch.cat(self._truth)
+        leaders, rows = scores.topk(self._leaders, 0, sorted=False)
+        self._floor = self._floor.maximum(leaders.amin(0))
+        self._behind = self._behind or _Histogram(len(self._floor), scores.device)
+        self._behind.add(scores, truth, (scores > self._floor) | (scores == UNKNOWN))
+        ahead = leaders > self._floor
+        self._scores, self._truth = [leaders.where(ahead, UNKNOWN)], [truth.gather(0, rows) & ahead]
+        self._rows = self._leaders
+
+    def compute(self) -> float | None:
+        if self._behind:
+            self._keep_leaders()
+        scores, truth = torch.cat(self._scores).T.contiguous(), torch.cat(self._truth).T
+        positives = truth.sum(1)
+        # The true entries' scores, highest first, and how many scores of either sort reach each.
+        best = scores.where(truth, UNKNOWN).topk(int(positives.max())).values
+        found, ranked = _reaching(best, best), _reaching(best, scores)
+        precisions = (found / ranked * (best != UNKNOWN)).sum(1)
+        if self._behind:
+            more = self._behind.precisions(positives[:, None], (scores != UNKNOWN).sum(1, keepdim=True))
+            precisions, positives = precisions + more[0], positives + more[1]
+        return float((precisions / positives)[positives > 0].mean()) if positives.any() else None
+
+
+def _reaching(levels: Tensor, values: Tensor) -> Tensor:
+    """For ``levels`` [C, K] in falling order, how many of the same row's ``values`` are at least each."""
+    first_reached = torch.searchsorted(-levels, -values)
+    counts = levels.new_zeros(len(levels), levels.shape[1] + 1, dtype=torch.float64)
+    return counts.scatter_add_(1, first_reached, counts.new_ones(1).expand_as(values)).cumsum(1)[:, :-1]
+
+
+class _Histogram:
+    """For each column, how many entries and how many true ones fall in each bin, from the highest down."""
+
+    def __init__(self, columns: int, device: torch.device | str) -> None:
+        bits = min(MOST_OCTAVE_BITS, max(0, (MOST_BINS // (OCTAVES * columns)).bit_length() - 1))
+        self._shift = MANTISSA_BITS - bits
+        self._counts = torch.zeros(2, columns, OCTAVES << bits, dtype=torch.int64, device=device)
+
+    def add(self, scores: Tensor, truth: Tensor | tuple[Tensor, Tensor], skipped: Tensor | None) -> None:
+        _, columns, width = self._counts.shape
+        scores = scores.to(self._counts.device, torch.float32)
+        odds = (1 - scores).clamp_min_(0)
+        bits = torch.div(scores, odds, out=odds).abs_().view(torch.int32)
+        bins = bits.neg_().add_(TOP_ODDS).bitwise_right_shift_(self._shift).clamp_(0, width - 1)
+        if columns > 1:
+            bins += torch.arange(0, columns * width, width, dtype=torch.int32, device=bins.device)
+        if skipped is not None:
+            bins.masked_fill_(skipped.to(bins.device), columns * width)
+        for counts, chosen in zip(self._counts.flatten(1), (bins.flatten(), bins[truth])):
+            counts += chosen.bincount(minlength=len(counts))[: len(counts)]
+
+    def precisions(self, found: Tensor | int, ranked: Tensor | int) -> tuple[Tensor, Tensor]:
+        """Each column's sum of the precisions at its true entries, and their number.
+
+        ``ranked`` entries, ``found`` of them true, come before the first bin.
+        """
+        every, true = self._counts
         steps = true.nonzero(as_tuple=True)
-        totals = found[:, -1]
-        if not totals.any():
-            return None
-        areas = true[steps].double() / totals[steps[0]] * found[steps] / ranked[steps]
-        return float(areas.sum() / totals.count_nonzero())
+        precision = true.cumsum(1).add_(found)[steps].double() / every.cumsum(1).add_(ranked)[steps]
+        return precision.new_zeros(len(true)).index_add_(0, steps[0], precision * true[steps]), true.sum(1)

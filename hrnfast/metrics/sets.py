@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.metrics.counts import harmonic_mean, macro, macro_by_rank, pooled, ratio
-from hrnfast.metrics.ranking import AveragePrecision
+from hrnfast.metrics.ranking import AveragePrecision, MeanAveragePrecision
 from hrnfast.ops import path_sum, subtree_max
 from hrnfast.taxonomy.relations import Relations
 
@@ -33,12 +33,12 @@ class LabelSetMetrics:
         # Hits, answers and labels of each node; right and scored rows of each rank.
         self._counts = torch.zeros(3, len(taxonomy), dtype=torch.int64, device=taxonomy.device)
         self._ranks = self._counts.new_zeros(2, len(taxonomy.ranks))
-        self._pooled_ranking = AveragePrecision(device=taxonomy.device)
-        self._class_ranking = AveragePrecision(len(self._classes), taxonomy.device)
+        self._pooled_ranking = AveragePrecision(taxonomy.device)
+        self._class_ranking = MeanAveragePrecision(len(self._classes), taxonomy.device)
 
     @torch.no_grad()
-    def update(self, chosen: Tensor, target: Tensor, scores: Tensor | None = None) -> None:
-        """Add a batch.
+    def update(self, chosen: Tensor, target: Tensor, scores: Tensor | None = None) -> Tensor:
+        """Add a batch, and return how many nodes each of its labelled rows has wrong or missing.
 
         Args:
             chosen: bool [B, N], the predicted nodes.
@@ -46,7 +46,7 @@ class LabelSetMetrics:
                 and a row with no label is left out.
             scores: [B, N] in [0, 1], for mAP and AU(PRC).
         """
-        labelled = self._as_mask(target)
+        labelled = self.as_mask(target)
         for name, values in ("chosen", chosen), ("target", labelled), ("scores", scores):
             if values is not None and values.shape != (len(labelled), self._tree.size):
                 raise ValueError(
@@ -66,7 +66,8 @@ class LabelSetMetrics:
         consistent = (closed == chosen).all(1)
         chosen, closed = chosen & ~unknown, closed & ~unknown
         self._counts += torch.stack([chosen & truth, chosen, truth]).sum(1)
-        differs, scored = self._any_by_rank(chosen != truth), self._any_by_rank(truth)
+        wrong = chosen != truth
+        differs, scored = self._any_by_rank(wrong), self._any_by_rank(truth)
         self._ranks += torch.stack([scored & ~differs, scored]).sum(1)
         sums = {
             "count": kept,
@@ -77,8 +78,10 @@ class LabelSetMetrics:
             "consistent": consistent,
         }
         self._totals.update({name: int(values.count_nonzero()) for name, values in sums.items()})
+        return wrong.count_nonzero(1)
 
-    def _as_mask(self, target: Tensor) -> Tensor:
+    def as_mask(self, target: Tensor) -> Tensor:
+        """bool [B, N] for labels in any of the forms that `update` takes."""
         if target.dtype == torch.bool:
             return target.to(self.taxonomy.device)
         nodes = self._tree.checked(target, "target")

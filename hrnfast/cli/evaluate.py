@@ -1,0 +1,61 @@
+"""``hrnfast evaluate``."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder, or an exported bundle.")],
+    labels: Annotated[Path, typer.Argument(help="A label file or class folders, as for `train`.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML page here.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="Stop where the confidence falls below this.")
+    ] = None,
+    accuracy: Annotated[
+        float | None, typer.Option(help="Use the calibrated threshold for this share of right answers.")
+    ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(help="Rows to take from a `split` column, or `all`. By default test, else val."),
+    ] = None,
+    features: Annotated[
+        Path | None, typer.Option(help="A .npy file of precomputed features, one row for each row of labels.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1)] = None,
+    device: Annotated[str | None, typer.Option(help="By default a GPU if there is one.")] = None,
+) -> None:
+    """Measure a model against labels at any mix of ranks."""
+    from hrnfast.deploy import Predictor
+    from hrnfast.report import evaluation, tables
+
+    predictor = Predictor(run, device=device, threshold=threshold, accuracy=accuracy, batch_size=batch_size)
+    figures = evaluation.evaluate(
+        predictor,
+        labels,
+        split=split,
+        features=features,
+        report=report,
+        on_error=lambda _, error: print(f"skipped: {error}", file=sys.stderr),
+        progress=True,
+    )
+    if as_json:
+        print(json.dumps(figures))
+        return
+    for rows in tables.by_rank(figures), tables.overall(figures):
+        _print_table(rows)
+    print(*tables.notes(figures), sep="\n")
+    if report:
+        print(f"Wrote {report}")
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    """Plain columns: a figure is never cut to fit the terminal, and a name is never read as markup."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for name, *values in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, values, widths[1:]), sep="  ")
+    print()

@@ -1,0 +1,1 @@
+"""Looking at a trained model: its evaluation, the HTML report and Grad-CAM."""

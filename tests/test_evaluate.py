@@ -1,0 +1,223 @@
+import base64
+import csv
+import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pytest import approx
+
+import hrnfast
+from hrnfast import runs
+from hrnfast.images import Preprocessing
+from hrnfast.metrics import score
+from hrnfast.models import method_class
+from hrnfast.report import charts
+
+RANKS = ["order", "<i>family</i>", "species"]
+PATHS = [
+    ("<b>x</b>", "$\\bad$", "=SUM(A1)"),
+    ("<b>x</b>", "$\\bad$", "喜鹊"),
+    ("<b>x</b>", "NA", "[red]007"),
+    ("B", "_F", '"><script>'),
+]
+TREE = hrnfast.Taxonomy.from_paths(PATHS, RANKS)
+
+
+def write(path, header, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def save(folder, name="hrn", backbone=6, multi_label=False, **options):
+    """An untrained model, which makes mistakes of every sort."""
+    torch.manual_seed(0)
+    model = method_class(name)(TREE, backbone, False, **options).eval()
+    model.multi_label = multi_label
+    model.preprocessing = Preprocessing(32, 32) if isinstance(backbone, str) else None
+    runs.save(model, folder)
+    return model
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """A run, and labels for twelve images of noise. The last label is coarse."""
+    folder, noise = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    rows = [[f"{i}&.png", *PATHS[i % 4]] for i in range(12)]
+    for name, *_ in rows:
+        Image.fromarray(noise.integers(256, size=(40, 50, 3), dtype=np.uint8)).save(folder / name)
+    rows[-1][-1] = ""
+    save(folder / "run", backbone="test_resnet", blocks="lean")
+    return folder, rows
+
+
+@pytest.fixture
+def table(tmp_path):
+    """Features, their targets, and the command's arguments for them."""
+    features, target = (
+        5 * torch.randn(300, 6, generator=torch.Generator().manual_seed(0)),
+        torch.arange(300) % 4,
+    )
+    np.save(tmp_path / "x.npy", features)
+    labels = write(tmp_path / "labels.csv", RANKS, [PATHS[node] for node in target])
+    return features, target, (tmp_path / "run", labels, "--features", tmp_path / "x.npy")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_command_gives_the_figures_of_the_library(command, table, tmp_path):
+    features, target, arguments = table
+    model = save(tmp_path / "run")
+    for options, threshold in ((), None), (("--threshold", 0.6), 0.6):
+        figures = json.loads(command("evaluate", *arguments, "--json", *options).out)
+        expected = score(model(features), target, TREE, threshold=threshold)
+        assert "per_level" not in figures
+        for key in "accuracy", "auprc", "hierarchical", "ece", "correct", "consistency":
+            assert figures[key] == approx(expected[key], abs=1e-5)
+
+
+def test_the_figures_are_those_of_what_predict_writes(command, photos):
+    folder, rows = photos
+    labels = write(folder / "all.csv", ["path", *RANKS], rows)
+    figures = json.loads(command("evaluate", folder / "run", labels, "--json", "--batch-size", 5).out)
+    command("predict", folder / "run", *(folder / row[0] for row in rows), "-o", folder / "answers.csv")
+    with (folder / "answers.csv").open(encoding="utf-8-sig") as file:
+        right = [answer["order"] == row[1] for answer, row in zip(csv.DictReader(file), rows)]
+    assert figures["accuracy"]["order"] == approx(np.mean(right))
+    assert list(figures["support"].values()) == [12, 12, 11]
+
+
+def test_bad_images_and_blank_rows_are_counted_and_shift_no_label(command, photos):
+    folder, rows = photos
+    (folder / "cut.png").write_bytes((folder / rows[0][0]).read_bytes()[:200])
+    odd = [["cut.png", *PATHS[1]], ["gone.png", *PATHS[2]], ["blank.png", "", "", ""]]
+    clean = hrnfast.evaluate(folder / "run", write(folder / "all.csv", ["path", *RANKS], rows))
+    result = command(
+        "evaluate", folder / "run", write(folder / "odd.csv", ["path", *RANKS], odd + rows), "--json"
+    )
+    assert json.loads(result.out) == clean | {"unreadable": 2, "unlabelled": 1}
+    assert "cut.png" in result.err and "gone.png" in result.err
+    result = command("evaluate", folder / "run", write(folder / "none.csv", ["path", *RANKS], odd))
+    assert result.code == 1 and "none of the 2 images" in result.err
+
+
+def test_training_rows_are_not_scored_by_default(command, photos):
+    folder, rows = photos
+    splits = ["train"] * 7 + ["val"] * 3 + ["Test"] * 2
+    rows = [[*row, split] for row, split in zip(rows, splits)]
+    for count, options, expected in (12, (), 2), (10, (), 3), (12, ("--split", "all"), 12):
+        labels = write(folder / "split.csv", ["path", *RANKS, "split"], rows[:count])
+        assert (
+            json.loads(command("evaluate", folder / "run", labels, "--json", *options).out)["count"]
+            == expected
+        )
+    result = command("evaluate", folder / "run", write(labels, ["path", *RANKS, "split"], rows[:7]))
+    assert result.code == 1 and "['train', 'all']" in result.err
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(command, photos):
+    folder, rows = photos
+    labels, report = write(folder / "all.csv", ["path", *RANKS], rows), folder / "new" / "report.html"
+    result = command("evaluate", folder / "run", labels, "--report", report)
+    assert re.search(r"<i>family</i> +12 +0\.\d{3}", result.out)
+    page = Page(report)
+    assert not page.tags & {"b", "i", "script", "link"}
+    assert all(name in page.text for name in ("<b>x</b>", "<i>family</i>", '"><script>', "&.png"))
+    assert str(folder) not in page.text
+    files = [re.fullmatch("data:(.*);base64,(.*)", source).groups() for source in page.sources]
+    drawings = [ElementTree.fromstring(base64.b64decode(data)) for kind, data in files if "svg" in kind]
+    drawn = {text for drawing in drawings for text in drawing.itertext()}
+    assert len(drawings) == 5 and {"$\\bad$", "_F", "<b>x</b>", "喜鹊"} <= drawn
+    wrong = round(12 * (1 - hrnfast.evaluate(folder / "run", labels)["correct"]))
+    assert len(files) - len(drawings) == wrong > 0
+
+
+def test_a_report_never_replaces_another_kind_of_file(command, photos):
+    folder, rows = photos
+    before = (labels := write(folder / "all.csv", ["path", *RANKS], rows)).read_bytes()
+    assert command("evaluate", folder / "run", labels, "--report", labels).code == 1
+    assert labels.read_bytes() == before
+
+
+def test_confusion_rows_follow_the_tree_and_a_wide_rank_is_drawn_by_its_groups():
+    def names(leaves):
+        tree = hrnfast.Taxonomy.from_paths([(f"g{i % 3}", f"s{i}") for i in range(leaves)])
+        svg = charts.confusion({(node, node): 1 for node in range(leaves)}, tree).decode()
+        return list(dict.fromkeys(re.findall(r">([gs]\d+)<", svg)))
+
+    assert names(6) == ["s0", "s3", "s1", "s4", "s2", "s5"]
+    assert names(3000) == ["g0", "g1", "g2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("hrn", {"sigmoid": True, "leaf_channel": True}), ("chang", {})]
+)
+def test_per_level_outputs_are_judged_beside_the_coherent_answers(command, table, tmp_path, name, options):
+    features, target, arguments = table
+    outputs = save(tmp_path / "run", name, **options).node_scores(features)
+    figures = json.loads(command("evaluate", *arguments, "--json").out)
+    best = [outputs.where(TREE.depths == depth, -1).argmax(1) for depth in range(3)]
+    agree = (TREE.parents[best[2]] == best[1]) & (TREE.parents[best[1]] == best[0])
+    assert figures["per_level"]["consistency"] == approx(agree.float().mean()) != figures["consistency"] == 1
+    assert figures["per_level"]["exact_match"] == approx((agree & (best[2] == target)).float().mean())
+    assert "per-level accuracy" in command("evaluate", *arguments).out
+
+
+@pytest.mark.parametrize("name", ["c-hmcnn", "cnn-rnn", "hrn"])
+def test_label_sets(command, photos, tmp_path, name):
+    folder, rows = photos
+    options = {"blocks": "lean"} if name == "hrn" else {}
+    model = save(tmp_path / "run", name, "test_resnet", multi_label=name != "hrn", **options)
+    labels = write(folder / "sets.csv", ["path", *RANKS], [*rows[:4], [rows[0][0], *PATHS[3]]])
+    result = command("evaluate", tmp_path / "run", labels, "--json", "--report", tmp_path / "report.html")
+    pixels = torch.stack([model.preprocessing.read(folder / row[0]) for row in rows[:4]])
+    features = model.embed(model.preprocessing.normalize(pixels))
+    if name == "hrn":
+        chosen = model.decoder()(model.score(features)).node[:, None] == torch.arange(4)
+    else:
+        chosen = model.label_set(features)[0]
+    hits = chosen.diagonal().sum() + chosen[0, 3]
+    assert json.loads(result.out)["overall_recall"] == approx(hits / 5)
+    assert all(figure in Page(tmp_path / "report.html").text for figure in ("C-P", "O-F1", "mAP"))
+
+
+def test_missing_inputs_are_named(command, table, tmp_path):
+    save(tmp_path / "run")
+    assert "--features" in command("evaluate", *table[2][:2]).err
+    assert "calibrated" in command("evaluate", *table[2], "--accuracy", 0.95).err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_200_batches_take_the_memory_of_2():
+    script = """
+import re, torch, hrnfast
+tree = hrnfast.Taxonomy.from_paths([(f"g{i // 20}", f"s{i}") for i in range(1000)])
+paths = hrnfast.TreeMetrics(tree)
+scores, target = torch.randn(256, len(tree)), torch.arange(256)
+batch = hrnfast.decode(scores, tree), target, hrnfast.marginals(scores, tree)
+for step in range(200):
+    paths.update(*batch)
+    if step in (1, 199):
+        print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    early, late = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert late - early < 20_000  # kB; the marginals alone would take 215,000

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,9 +16,9 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 # Headings as `key` spells them. Within a group, the earlier one is preferred.
-LINNAEAN = _words("""domain superkingdom kingdom subkingdom phylum subphylum superclass class subclass infraclass
-    superorder order suborder infraorder parvorder superfamily family subfamily tribe subtribe genus subgenus
-    species subspecies variety form""")
+LINNAEAN = _words("""domain superkingdom kingdom subkingdom phylum subphylum superclass class subclass
+    infraclass superorder order suborder infraorder parvorder superfamily family subfamily tribe subtribe
+    genus subgenus species subspecies variety form""")
 OTHER_RANKS = _words("""supercategory category subcategory department division group subgroup type subtype
     manufacturer make brand model variant product coarse medium fine breed""")
 ID = _words("id taxonid taxid nodeid categoryid labelname wnid uuid gid code key")
@@ -33,9 +34,23 @@ NOTES = _words("""index idx note notes comment comments description url date dat
     lat latitude lon lng longitude country width height count score confidence license author photographer
     observer fold imagedirname""")
 
-_KNOWN = {*LINNAEAN, *OTHER_RANKS, *ID, *NAME, *PARENT, *CHILD, *RANK, *DISPLAY, *COLUMN, *IMAGE, *SPLIT}
+_KNOWN = {
+    *LINNAEAN,
+    *OTHER_RANKS,
+    *ID,
+    *NAME,
+    *PARENT,
+    *CHILD,
+    *RANK,
+    *DISPLAY,
+    *COLUMN,
+    *IMAGE,
+    *SPLIT,
+    "index",
+}
 _NOT_RANKS = {*ID, *DISPLAY, *COLUMN, *IMAGE, *SPLIT, *NOTES, ""}
 _ALIASES = {"specificepithet": "species", "speciesepithet": "species", "infraspecificepithet": "subspecies"}
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 RANKS_OPTION = "name the rank columns, coarse to fine, with ranks=[...] (--ranks a,b,c)"
 
 
@@ -47,7 +62,19 @@ def key(heading: str) -> str:
 
 def is_heading(cell: str) -> bool:
     word = key(cell)
-    return word in _KNOWN or word.removesuffix("id") in _KNOWN or word.startswith("parent")
+    return word in _KNOWN or word.removesuffix("id") in _KNOWN or is_parent(cell)
+
+
+def is_parent(heading: str) -> bool:
+    word = key(heading)
+    rest = word.removeprefix("parent")
+    return rest != word and (rest in ("", *_KNOWN) or rest.endswith("id") or not heading[:7].isalpha())
+
+
+def image_column(table: Table) -> int | None:
+    files = (at for at, cell in enumerate(table.rows[0]) if cell.lower().endswith(IMAGE_SUFFIXES))
+    named = table.find(IMAGE)
+    return next(files, None) if named is None else named
 
 
 def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, int]:
@@ -59,7 +86,7 @@ def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, 
         at
         for at, word in enumerate(keys)
         if word not in _NOT_RANKS and not re.search(r"([\W_](?i:id)|[a-z]I[dD])$", table.header[at])
-        if not (word.endswith("id") and word[:-2] in keys)
+        if not (word.endswith("id") and word[:-2] in keys) and at != image_column(table)
     ]
     linnaean = [at for at in found if keys[at] in LINNAEAN]
     if "species" in keys:
@@ -74,13 +101,13 @@ def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, 
         usual = sorted(found, key=lambda at: LINNAEAN.index(keys[at]))
         # "class" may also mean the finest label, so the cells decide between the two orders.
         found = found if usual == found else min(usual, found, key=lambda order: _nodes(table, order))
-    for coarse, fine in zip(found, found[1:]):
+    for coarse, fine in pairwise(found):
         if coarse in linnaean and fine in linnaean:
             continue
         if keys[coarse] == "species" or not _nests(table, coarse, fine):
             raise ValueError(
-                f"cannot tell whether column {table.header[fine]!r} is a rank below {table.header[coarse]!r}: "
-                f"{RANKS_OPTION}"
+                f"cannot tell whether column {table.header[fine]!r} is a rank below "
+                f"{table.header[coarse]!r}: {RANKS_OPTION}"
             )
     return {keys[at] if at in linnaean else table.header[at].lower(): at for at in found}
 

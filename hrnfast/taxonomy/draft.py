@@ -18,6 +18,7 @@ class Draft:
     source_ids: list[str] = field(default_factory=list)
     display_names: list[str] = field(default_factory=list)
     classes: list[int] | None = None  # the node of each model column, where the source has an order
+    several_parents: list[str] = field(default_factory=list)  # a sentence on each node that lost a parent
     unit: str = "line"  # what `lines` counts
 
     def describe(self, node: int) -> str:

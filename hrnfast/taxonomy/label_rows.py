@@ -15,7 +15,6 @@ from hrnfast.taxonomy.table import Table, read_rows
 from hrnfast.taxonomy.tree import Taxonomy
 
 Text = str | tuple[str, ...]  # a bare name, or a path with "" for a missing rank
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 
 
 @dataclass
@@ -51,11 +50,13 @@ def read_label_rows(path: Path, taxonomy: Taxonomy | None, ranks: Sequence[str] 
     table = read_rows(path)
     header = table.find_header(ranks or ())
     table = table.without_title().under_header(0) if header is None else table.under_header(header)
-    labels, ranks = _read_cells(table, taxonomy, ranks)
+    if any(heading.lower().endswith(columns.IMAGE_SUFFIXES) for heading in table.header):
+        raise ValueError("the file needs a header, such as path,order,family,species")
+    labels, ranks = read_cells(table, taxonomy, ranks)
     split = table.find(columns.SPLIT)
     splits = [cell.lower() for cell in table.column(split)] if split is not None else [""] * len(labels)
     paths = []
-    if (image := table.find(columns.IMAGE)) is not None:
+    if (image := columns.image_column(table)) is not None:
         for cell, line, own in zip(table.column(image), table.lines, labels):
             if own and not cell:
                 raise ValueError(f"line {line} has a label but no {table.header[image]}")
@@ -63,7 +64,7 @@ def read_label_rows(path: Path, taxonomy: Taxonomy | None, ranks: Sequence[str] 
     return LabelRows(labels, paths, splits, table.lines, ranks)
 
 
-def _read_cells(
+def read_cells(
     table: Table, taxonomy: Taxonomy | None, ranks: Sequence[str] | None
 ) -> tuple[list[list[Text]], Sequence[str]]:
     """Each row's labels, and the ranks if they come from rank columns."""
@@ -94,7 +95,7 @@ def _read_folders(root: Path, ranks: Sequence[str] | None) -> LabelRows:
         label: Text = tuple(spelt.get("/".join(parts), parts))
         label = label[0] if len(label) == 1 else label
         for name in files:
-            if name.lower().endswith(IMAGE_SUFFIXES):
+            if name.lower().endswith(columns.IMAGE_SUFFIXES):
                 rows.labels.append([label] if label else [])
                 rows.paths.append(folder / name)
                 rows.splits.append(split)

@@ -89,15 +89,16 @@ def _choose_parents(draft: Draft, rivals: Rivals, policy: str | None) -> None:
         order = list(graphlib.TopologicalSorter(above).static_order())
     except graphlib.CycleError as error:
         raise cycle_error(error.args[1][:0:-1], draft.describe) from None
-    if policy is None:
-        node, parents = next(iter(rivals.items()))
+    for node, parents in rivals.items():
         listed = " and ".join(
             f"{repr(draft.names[parent]) if parent >= 0 else 'the top level'} ({draft.unit} {line})"
             for parent, line in list(parents.items())[:8]
         )
+        draft.several_parents.append(f"{draft.names[node]!r} has several parents, {listed}")
+    if policy is None:
         others = f", as have {len(rivals) - 1:,} other nodes" if len(rivals) > 1 else ""
         raise SeveralParents(
-            f"{draft.names[node]!r} has several parents, {listed}{others}. To keep one parent each, "
+            f"{draft.several_parents[0]}{others}. To keep one parent each, "
             f"set multiple_parents= (--multiple-parents) to one of {', '.join(POLICIES)}"
         )
     if policy != "first":

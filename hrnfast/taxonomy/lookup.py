@@ -73,7 +73,7 @@ class Lookup:
     def find(self, label: Label, lenient: bool, rank: str | None = None) -> int:
         if isinstance(label, str):
             path = [label.strip()]
-        elif isinstance(label, Iterable) and getattr(label, "ndim", 1):
+        elif isinstance(label, Iterable) and getattr(label, "shape", None) != ():
             path = [as_text(name) for name in label]
             if len(path) == len(self.ranks) and not rank:
                 # One cell a rank, so the place of the last name tells namesakes apart.
@@ -84,12 +84,12 @@ class Lookup:
         else:
             return self.checked(label)  # type: ignore[arg-type]
 
-        if isinstance(label, str) and not (found := self._called(path[0])) and SEPARATOR in label:
+        if isinstance(label, str) and not (found := self.called(path[0])) and SEPARATOR in label:
             return self.find(label.split(SEPARATOR), lenient, rank)
         if not isinstance(label, str):
             found = self._at(path)
             if lenient and not (found and self._of_rank(found, rank)):
-                found = [node for node in self._called(path[-1]) if self._passes(node, path[:-1])] or found
+                found = [node for node in self.called(path[-1]) if self._passes(node, path[:-1])] or found
         if len(found) > 1:
             found = self._of_rank(found, rank) or found
         if len(found) > 1 and lenient and isinstance(label, str):
@@ -109,7 +109,7 @@ class Lookup:
         )
         return [spellings[close] for close in difflib.get_close_matches(key, pool, cutoff=0.5)]
 
-    def _called(self, name: str) -> list[int]:
+    def called(self, name: str) -> list[int]:
         if not name:
             return []
         return (
@@ -146,10 +146,10 @@ class Lookup:
 
     def _unknown(self, path: list[str]) -> ValueError:
         label = f"{SEPARATOR.join(path)!r} is not in the taxonomy"
-        missing = next((name for name in path[::-1] if not self._called(name)), None)
+        missing = next((name for name in path[::-1] if not self.called(name)), None)
         if missing is not None and (close := self.nearest(missing)):
             label += f"; nearest to {missing!r}: {', '.join(map(repr, close))}"
-        if namesakes := self._called(path[-1]):
+        if namesakes := self.called(path[-1]):
             label += f"; it has {'; '.join(SEPARATOR.join(self.path(node)) for node in namesakes[:3])}"
         return ValueError(label)
 

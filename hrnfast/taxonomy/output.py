@@ -54,3 +54,12 @@ def csv_writer(
 
         write([header])
         yield write
+
+
+def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
+    if (
+        output is not None
+        and output.exists()
+        and any(given and given.exists() and output.samefile(given) for given in inputs)
+    ):
+        raise ValueError(f"{output} is also an input: choose another name for the output")

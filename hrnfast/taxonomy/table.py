@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import TextIO
 
@@ -15,6 +16,7 @@ from hrnfast.taxonomy.draft import as_text
 from hrnfast.taxonomy.forest import MAX_FILE_BYTES
 from hrnfast.taxonomy.output import unguard
 
+Row = tuple[str, ...]  # unlike a million lists, a million tuples of text cost the garbage collector nothing
 _SAMPLE = 200  # lines from which the layout is judged
 _TITLE_ROWS = 8
 
@@ -44,7 +46,7 @@ def open_text(path: Path) -> TextIO:
 class Table:
     """Rows of stripped cells with their line numbers. Under a header, all are as wide as it is."""
 
-    rows: list[list[str]]
+    rows: list[Row]
     lines: list[int]
     header: Sequence[str] = ()
     unit: str = "line"
@@ -56,7 +58,7 @@ class Table:
             name for item in records for name, value in item.items() if not isinstance(value, list | dict)
         )
         header = list(dict.fromkeys(scalars))
-        rows = [[as_text(item.get(name)) for name in header] for item in records]
+        rows = [tuple(as_text(item.get(name)) for name in header) for item in records]
         return cls(rows, list(range(1, len(rows) + 1)), header, "record")
 
     @cached_property
@@ -76,7 +78,7 @@ class Table:
         return [row[at] for row in self.rows]
 
     def select(self, columns: Iterable[int]) -> Iterator[tuple[str, ...]]:
-        return zip(*map(self.column, columns))
+        return zip(*(map(itemgetter(at), self.rows) for at in columns))
 
     def take(self, positions: Iterable[int]) -> "Table":
         kept = list(positions)
@@ -89,24 +91,49 @@ class Table:
         return max(widths, key=lambda width: (widths[width], width))
 
     def find_header(self, expected: Sequence[str] = ()) -> int | None:
-        """The position of a row near the top that reads as a header, or that has the `expected` headings."""
+        """The position of a row near the top that has the `expected` headings, or else known ones."""
         for at, row in enumerate(self.rows[:_TITLE_ROWS]):
             if expected and {*map(key, expected)} <= {*map(key, row)}:
                 return at
-            known = sum(map(is_heading, row))
-            if known >= 2 or (known and self.width == 1):
+        for at, row in enumerate(self.rows[:_TITLE_ROWS]):
+            if sum(map(is_heading, row)) >= min(self.width, 2) and self._can_head(at):
                 return at
         return None
 
-    def without_title(self) -> "Table":
-        """Drop comments at the top, and lone cells there that nothing else in the file refers to."""
-        start, lone = 0, self.width > 1
-        for row in self.rows[:-1]:
-            titled = lone and len(row) == 1 and start < _TITLE_ROWS
-            if not row[0].startswith("#") and not (titled and not self.recurs(row[0], start)):
+    def _can_head(self, at: int) -> bool:
+        """A taxon may be called "Product" or "Photo", so the rows above a header must not look like data."""
+        row = self.rows[at]
+        if self.width == 1:
+            return at == self.title_rows() and not any(
+                other[0].startswith(f"{row[0]} >") for other in self.rows
+            )
+        wide = [above for above in range(at) if len(self.rows[above]) >= len(row)]
+        cells = ((cell, above) for above in (*wide, at) for cell in self.rows[above])
+        return not wide or (len(row) == 2 and not any(self.recurs(*cell) for cell in cells))
+
+    def title_rows(self) -> int:
+        """How many rows at the top are comments, or stand apart from the rest and are no part of any path."""
+        rows, lines = self.rows, self.lines
+        start = next((at for at, row in enumerate(rows) if not row[0].startswith("#")), len(rows) - 1)
+        for at in range(start, min(start + _TITLE_ROWS, len(rows) - 1)):
+            text = rows[at][0]
+            if len(rows[at]) > 1 or ">" in text or any(text in row[0] for row in rows[at + 1 :]):
                 break
-            start += 1
+            double_spaced = lines[-1] - lines[at] >= 2 * (len(rows) - 1 - at)
+            if lines[at + 1] > lines[at] + 1 and not double_spaced:
+                return at + 1
+        return start
+
+    def below(self, start: int) -> "Table":
         return self.take(range(start, len(self.rows))) if start else self
+
+    def without_title(self) -> "Table":
+        """For rows of several cells: drop comments at the top, and lone cells that nothing refers to."""
+        for at, row in enumerate(self.rows):
+            lone = len(row) == 1 < self.width and at < _TITLE_ROWS and not self.recurs(row[0], at)
+            if not lone and not row[0].startswith("#"):
+                break
+        return self.below(at)
 
     def recurs(self, cell: str, after: int = 0) -> bool:
         return any(
@@ -125,7 +152,7 @@ class Table:
                     f"line {line} has {len(row)} cells, but the header has {width}; "
                     "a name that holds the delimiter needs quotes"
                 )
-            row += [""] * (width - len(row))
+        table.rows = [row + ("",) * (width - len(row)) for row in table.rows]
         table.header = header
         return table
 
@@ -143,13 +170,15 @@ def read_rows(path: Path, delimiter: str | None = None) -> Table:
         reader = csv.reader(itertools.chain(sample, stream), delimiter=delimiter, skipinitialspace=True)
         line = 1
         for cells in reader:
-            row = [unguard(cell) if cell[:1] == "'" else cell for cell in map(str.strip, cells)]
+            row = list(map(str.strip, cells))
+            if "'" in "".join(row):
+                row = list(map(unguard, row))
             if reader.line_num > line:
                 _check_quotes(row, delimiter, line, table)
             while row and not row[-1]:
                 row.pop()
             if row:
-                table.rows.append(row)
+                table.rows.append(tuple(row))
                 table.lines.append(line)
             line = reader.line_num + 1
     if not table.rows:

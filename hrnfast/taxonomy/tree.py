@@ -143,7 +143,7 @@ class Taxonomy:
         """
         from hrnfast.taxonomy.readers import Options, read_taxonomy
 
-        return read_taxonomy(path, Options(format, ranks, parent, multiple_parents))[0]
+        return read_taxonomy(path, Options(format, ranks, parent, multiple_parents)).taxonomy
 
     @classmethod
     def from_draft(cls, draft: Draft) -> tuple[Taxonomy, Ids]:
@@ -152,11 +152,11 @@ class Taxonomy:
         checked_depths(parents, draft.describe)  # here, an error can still name its lines
         classes = find_leaves(parents) if draft.classes is None else np.array(draft.classes, dtype=np.int64)
         old, new = move_to_front(classes, len(parents))
-        order = old.tolist()
-        names, rank_of, source_ids, display_names = (
-            [values[node] for node in order] if values else None
-            for values in (draft.names, draft.rank_of, draft.source_ids, draft.display_names)
+        names, source_ids, display_names = (
+            np.array(texts, dtype=object)[old] if texts else None
+            for texts in (draft.names, draft.source_ids, draft.display_names)
         )
+        rank_of = np.array(draft.rank_of)[old] if draft.rank_of else None
         more = {"rank_of": rank_of, "source_ids": source_ids, "display_names": display_names}
         return cls.from_parents(
             new[parents[old]], names, ranks=draft.ranks or None, classes=new[classes], **more
@@ -212,12 +212,25 @@ class Taxonomy:
         )
         return self.from_draft(draft)[0].to(self.device)
 
+    def with_display_names(self, shown: Mapping[int, str]) -> Taxonomy:
+        """The same taxonomy with these display names for the nodes that have none."""
+        named = copy.copy(self)
+        vars(named)["display_names"] = tuple(
+            (shown.get(node) or name) if text == name else text
+            for node, (name, text) in enumerate(zip(self.names, self.display_names))
+        )
+        return named
+
+    def find_all(self, name: str) -> list[int]:
+        """Every node that `index` would consider for this name."""
+        return self._lookup.called(name)
+
     def index(self, label: Label) -> int:
         """The node with this path or unique name. A binomial, source id or display name will do too."""
         return self._lookup.find(label, lenient=False)
 
     def match(self, label: Label, rank: str | None = None) -> int:
-        """`index` for labels from other files: a path may leave ranks out, and `rank` tells namesakes apart."""
+        """`index` for labels from other files: a path may skip ranks, and `rank` tells namesakes apart."""
         return self._lookup.find(label, lenient=True, rank=rank)
 
     def lineage(self, node: int) -> list[int]:
@@ -233,7 +246,7 @@ class Taxonomy:
         return self._lookup.full_name(self._lookup.checked(node))
 
     def mask(self, names: Iterable[Label] | None = None, *, drop: Iterable[Label] = ()) -> Tensor:
-        """An `allow` mask, bool [C]: the classes in the clades `names` (default: all) and in none of `drop`."""
+        """An `allow` mask, bool [C]: the classes in the clades `names` (default: all) but not in `drop`."""
         allowed = ~self._within(drop)
         return allowed if names is None else allowed & self._within(names)
 
@@ -278,7 +291,8 @@ class Taxonomy:
         return hash((len(self), self.depth))
 
     def __repr__(self) -> str:
-        return f"Taxonomy(nodes={len(self)}, leaves={len(self.leaves)}, classes={len(self.classes)}, depth={self.depth})"
+        counts = f"nodes={len(self)}, leaves={len(self.leaves)}, classes={len(self.classes)}"
+        return f"Taxonomy({counts}, depth={self.depth})"
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a Taxonomy is immutable, so {name} cannot be set")

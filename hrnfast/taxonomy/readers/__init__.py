@@ -2,8 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from hrnfast.taxonomy.builtin import BUILTIN, builtin
 from hrnfast.taxonomy.draft import Draft, as_text
 from hrnfast.taxonomy.forest import Ids
 from hrnfast.taxonomy.readers.arff import read_arff_header
@@ -16,26 +19,34 @@ from hrnfast.taxonomy.readers.text import read_text
 from hrnfast.taxonomy.table import Table, blaming
 from hrnfast.taxonomy.tree import Taxonomy
 
-__all__ = ["Options", "read_frame", "read_taxonomy"]
+__all__ = ["Options", "Source", "read_frame", "read_taxonomy"]
 
 
-def read_taxonomy(source: str | os.PathLike[str], options: Options) -> tuple[Taxonomy, list[int]]:
-    """The taxonomy, and the line on which each node first stands (0 where the source has no lines)."""
-    from hrnfast.taxonomy.builtin import BUILTIN, builtin
+class Source(NamedTuple):
+    """A taxonomy with what `taxonomy check` needs to know of its file."""
 
+    taxonomy: Taxonomy
+    lines: Ids  # where each node first stands; 0 if the source has no lines
+    several_parents: list[str]
+
+
+def read_taxonomy(source: str | os.PathLike[str], options: Options) -> Source:
     path = Path(source)
     with blaming(path):
         read = builtin(str(path)) if str(path) in BUILTIN and not path.is_file() else _read(path, options)
         if isinstance(read, Taxonomy):
-            return read, [0] * len(read)
+            return Source(read, np.zeros(len(read), np.int64), [])
         read.ranks = read.ranks or options.ranks or ()
         taxonomy, new = Taxonomy.from_draft(read)
-    return taxonomy, _lines(read, new)
+    lines = np.zeros(len(taxonomy), np.int64)
+    if read.unit == "line":
+        lines[new[:-1]] = read.lines
+    return Source(taxonomy, lines, read.several_parents)
 
 
 def read_frame(frame: Any, options: Options) -> Draft:
     cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
-    rows = [list(map(as_text, row)) for row in cells]
+    rows = [tuple(map(as_text, row)) for row in cells]
     table = Table(rows, list(range(len(rows))), [str(heading).strip() for heading in frame.columns], "row")
     return read_headed(table.take(at for at, row in enumerate(rows) if any(row)), options)
 
@@ -53,9 +64,3 @@ def _read(path: Path, options: Options) -> Draft | Taxonomy:
         case ".xlsx" | ".xls" | ".ods" | ".parquet":
             raise ValueError("save this table as CSV, or read it with pandas and use Taxonomy.from_frame")
     return read_text(path, options)
-
-
-def _lines(draft: Draft, new: Ids) -> list[int]:
-    if draft.unit != "line":
-        return [0] * len(draft.names)
-    return [draft.lines[node] for node in new[:-1].argsort().tolist()]

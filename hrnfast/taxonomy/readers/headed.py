@@ -10,11 +10,11 @@ from hrnfast.taxonomy.table import Table
 PARENT_OPTION = "name the column that holds the parent with parent= (--parent)"
 # iNaturalist's numbers for ranks.
 _RANK_LEVELS = {
-    **{70: "kingdom", 60: "phylum", 57: "subphylum", 53: "superclass", 50: "class", 47: "subclass"},
-    **{45: "infraclass", 43: "superorder", 40: "order", 37: "suborder", 35: "infraorder", 33: "superfamily"},
-    **{30: "family", 27: "subfamily", 25: "tribe", 24: "subtribe", 20: "genus", 15: "subgenus"},
-    **{10: "species", 5: "subspecies"},
-}
+    70: "kingdom", 60: "phylum", 57: "subphylum", 53: "superclass", 50: "class", 47: "subclass",
+    45: "infraclass", 43: "superorder", 40: "order", 37: "suborder", 35: "infraorder", 33: "superfamily",
+    30: "family", 27: "subfamily", 25: "tribe", 24: "subtribe", 20: "genus", 15: "subgenus",
+    10: "species", 5: "subspecies",
+}  # fmt: skip
 
 
 def read_headed(table: Table, options: Options) -> Draft:
@@ -69,7 +69,7 @@ def _parent_column(table: Table, options: Options) -> int | None:
         and all(columns.key(rank) in table.keys for rank in options.ranks)
     ):
         return None
-    found = [at for at, word in enumerate(table.keys) if word.startswith("parent")]
+    found = [at for at, heading in enumerate(table.header) if columns.is_parent(heading)]
     if len(found) > 1:
         found = [at for at in found if table.keys[at].endswith("id")] or found
     if len(found) > 1:
@@ -78,9 +78,9 @@ def _parent_column(table: Table, options: Options) -> int | None:
         )
     if found:
         return found[0]
-    if "ancestry" in table.keys or (len(table.keys) == 2 and table.find(columns.CHILD) is not None):
-        if (named := table.find(columns.PARENT)) is not None:
-            return named
+    linked = "ancestry" in table.keys or (len(table.keys) == 2 and table.find(columns.CHILD) is not None)
+    if linked and (named := table.find(columns.PARENT)) is not None:
+        return named
     if options.format == "edges":
         return 0
     if options.format is not None or _refers_to_rows(table):
@@ -111,6 +111,9 @@ def _read_links(table: Table, parent: int, options: Options) -> Draft:
     if table.keys[parent] == "ancestry":
         table = _with_ancestors(table, own, parent)
     ids, above = table.column(own), table.column(parent)
+    if any(cell.endswith(".0") for cell in above):  # pandas writes ids as floats if one is missing
+        known = set(ids)
+        above = [cell if cell in known else cell.removesuffix(".0") for cell in above]
     is_id = table.keys[own] in columns.ID or options.format == "ids"
     if options.format == "edges" or not (is_id or (len(table.keys) > 2 and set(above) <= {"", *ids})):
         return read_edges(zip(above, ids), table.lines, options.multiple_parents, table.unit)
@@ -147,17 +150,18 @@ def _id_column(table: Table, parent: int) -> int:
 
 def _with_ancestors(table: Table, own: int, ancestry: int) -> Table:
     """Cut each "1/2/3" down to the parent, and add a row for every ancestor that has none."""
-    known = set(table.column(own))
-    for row, line in list(zip(table.rows, table.lines)):
-        chain = row[ancestry].split("/")
-        row[ancestry] = chain[-1]
-        while chain and chain[-1] and chain[-1] not in known:
-            added = [""] * len(row)
-            known.add(chain[-1])
-            added[own], added[ancestry] = chain.pop(), chain[-1] if chain else ""
-            table.rows.append(added)
-            table.lines.append(line)
-    return table
+    known, cut = set(table.column(own)), table.take(())
+    for row, line in zip(table.rows, table.lines):
+        chain, cells = row[ancestry].split("/"), list(row)
+        while True:
+            cells[ancestry] = parent = chain.pop() if chain else ""
+            cut.rows.append(tuple(cells))
+            cut.lines.append(line)
+            if not parent or parent in known:
+                break
+            known.add(parent)
+            cells = [parent if at == own else "" for at in range(len(row))]
+    return cut
 
 
 def _add_columns(draft: Draft, table: Table, nodes: list[int]) -> None:
@@ -186,7 +190,6 @@ def _class_order(table: Table, order: int, nodes: list[int]) -> list[int] | None
             if owners.setdefault(int(number), node) != node:
                 raise ValueError(f"{table.unit} {line}: {heading} {number} already belongs to another taxon")
     first = 0 if 0 in owners else 1
-    for number in range(first, first + len(owners)):
-        if number not in owners:
-            raise ValueError(f"{heading} runs up to {max(owners)}, but no row has {number}")
+    if missing := set(range(first, first + len(owners))) - set(owners):
+        raise ValueError(f"{heading} runs up to {max(owners)}, but no row has {min(missing)}")
     return [owners[number] for number in sorted(owners)] or None

@@ -11,22 +11,28 @@ _SEPARATOR = "\t|\t"
 
 
 def read_ncbi(path: Path) -> Draft:
+    draft = _read_nodes(path)
+    scientific, common = _read_names(path.with_name("names.dmp"))
+    draft.names = [scientific.get(own, own) for own in draft.source_ids]
+    draft.display_names = [common.get(own, "") for own in draft.source_ids]
+    return draft
+
+
+def _read_nodes(path: Path) -> Draft:
     """Line by line and three fields of each: as a table, the dump would take gigabytes."""
     ids, parents, ranks, lines = [], [], [], []
     with open_text(path) as stream:
         for line, text in enumerate(stream, 1):
             fields = text.split("|", 3)
             if len(fields) >= 3:
-                own, parent = fields[0].strip(), fields[1].strip()
+                own, parent = fields[0].strip(), sys.intern(fields[1].strip())
                 ids.append(own)
                 parents.append("" if parent == own == "1" else parent)  # the root is its own parent
                 ranks.append(sys.intern(fields[2].strip()))
                 lines.append(line)
             elif text.strip():
                 raise ValueError(f"line {line} does not read 'id | parent | rank'")
-    scientific, common = _read_names(path.with_name("names.dmp"))
-    draft, nodes = read_records(ids, parents, lines, None, "line", [scientific.get(own, own) for own in ids])
-    draft.display_names = [common.get(own, "") for own in draft.source_ids]
+    draft, nodes = read_records(ids, parents, lines, None, "line")
     set_ranks(draft, draft.spread(nodes, ranks))
     return draft
 

@@ -55,7 +55,8 @@ def read_coco_categories(categories: list[dict[str, Any]], options: Options) -> 
     ranks = [rank for rank in columns.LINNAEAN if rank in table.keys]
     if len(ranks) < 2:
         ranks = [rank for rank in ("supercategory", "name") if rank in table.keys]
-    draft, draft.classes = read_lineages(table, Options(ranks=options.ranks or ranks or None))
+    draft, ends = read_lineages(table, Options(ranks=options.ranks or ranks or None))
+    draft.classes = ends
     names = table.column(at) if (at := table.find(columns.NAME)) is not None else [""] * len(categories)
     draft.hang_unranked(names, table.lines)
     shown = table.column(at) if (at := table.find(columns.DISPLAY)) is not None else names
@@ -111,7 +112,7 @@ def _is_node(item: dict[str, Any]) -> bool:
 
 def _names_parent(item: dict[str, Any], options: Options) -> bool:
     return any(
-        (name.lower().startswith("parent") or name == options.parent) and not isinstance(value, list | dict)
+        (columns.is_parent(name) or name == options.parent) and not isinstance(value, list | dict)
         for name, value in item.items()
     )
 

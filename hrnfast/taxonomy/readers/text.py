@@ -8,7 +8,7 @@ from hrnfast.taxonomy.links import SeveralParents, read_edges, read_records
 from hrnfast.taxonomy.readers.headed import PARENT_OPTION, read_headed
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, inat_paths, mostly_arrows, read_path_lines
-from hrnfast.taxonomy.table import Table, open_text, read_rows
+from hrnfast.taxonomy.table import Row, Table, open_text, read_rows
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+")
@@ -23,88 +23,72 @@ def read_text(path: Path, options: Options) -> Draft:
             raise ValueError(f"the file has a header, so {PARENT_OPTION}")
         return read_headed(table.under_header(header), options)
     if options.format in (None, "paths") and mostly_arrows([" ".join(row) for row in table.rows[:500]]):
-        # A comma in such a line is part of a name.
-        return _read_lines(read_rows(path, "\t"), options)
-    table = table.without_title()
+        return _read_lines(read_rows(path, "\t"), options)  # a comma in such a line is part of a name
     if options.format == "ranks":
-        return read_headed(table.under_header(0), options)
-    if options.format is None and _is_speciesnet(table):
-        return _read_speciesnet(table)
+        return read_headed(table.without_title().under_header(0), options)
+    if options.format is None and table.width in (6, 7) and _UUID.fullmatch(table.rows[-1][0]):
+        return _read_speciesnet(table.without_title())
+    if any(len(row) > 1 for row in table.rows):
+        return _read_bare(table, path, options)
 
-    if max(map(len, table.rows)) == 1:
-        texts = table.column(0)
-        words = Table([text.split() for text in texts], table.lines).without_title()
-        if (
-            options.format == "paths"
-            or inat_paths(texts[-1:])
-            or 2 * sum("/" in t for t in texts) >= len(texts)
-        ):
-            return _read_lines(table, options)
-        if options.format is None and any(len(row) != 2 for row in words.rows[-200:]) or words.width == 1:
-            raise ValueError(
-                "this is a list of names with no tree in it. Use it as a model's classes (with_classes, "
-                "--classes), or pass format='paths' (--format paths) for a taxonomy of one level"
-            )
-        header = words.find_header()
-        if header is not None:
-            return read_headed(words.under_header(header), options)
-        table = _without_sentences(words) if options.format != "children" else words
-    return _read_bare(table, path, options)
-
-
-def _without_sentences(words: Table) -> Table:
-    """Space-separated pairs, from the first line that is a pair."""
-    start = next((at for at, row in enumerate(words.rows) if len(row) == 2), 0)
-    return words.take(range(start, len(words.rows)))
+    texts = table.column(0)
+    if (
+        options.format == "paths"
+        or inat_paths(texts[-1:])
+        or 2 * sum("/" in text for text in texts) >= len(texts)
+    ):
+        return _read_lines(table, options)
+    words = Table([tuple(text.split()) for text in texts], table.lines).below(table.title_rows())
+    if options.format != "children":  # pairs, perhaps below a title
+        words = words.below(next((at for at, row in enumerate(words.rows[:4]) if len(row) == 2), 0))
+    if options.format is None and (words.width != 2 or any(len(row) != 2 for row in words.rows[:200])):
+        raise ValueError(
+            "this is a list of names with no tree in it. Use it as a model's classes (with_classes, "
+            "--classes), or pass format='paths' (--format paths) for a taxonomy of one level"
+        )
+    header = words.find_header()
+    return (
+        _read_bare(words, path, options)
+        if header is None
+        else read_headed(words.under_header(header), options)
+    )
 
 
 def _read_lines(table: Table, options: Options) -> Draft:
-    texts = ["\t".join(row).strip(",;") for row in table.rows]
-    lines = [line for line, text in zip(table.lines, texts) if text]
-    texts = [text for text in texts if text]
-    start = next((at for at, text in enumerate(texts) if not text.startswith("#")), len(texts))
-    # A title stands apart from the first path, and no path goes through it.
-    for at in range(start, min(start + 4, len(texts) - 1)):
-        if ">" in texts[at] or "/" in texts[at] or any(texts[at] in text for text in texts[at + 1 :]):
-            break
-        if lines[at + 1] > lines[at] + 1 and lines[-1] - lines[at + 1] < 2 * (len(lines) - at - 2):
-            start = at + 1
-    return read_path_lines(texts[start:], lines[start:], options.ranks, "line")
+    # A spreadsheet pads its one column with the delimiter.
+    table.rows = [("\t".join(row).strip(",;"),) for row in table.rows]
+    table = table.take(at for at, row in enumerate(table.rows) if row[0])
+    table = table.below(table.title_rows())
+    return read_path_lines(table.column(0), table.lines, options.ranks, "line")
 
 
-def _read_bare(table: Table, path: Path, options: Options) -> Draft:
+def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
     """Rows of cells under no header that we know."""
-    rows, layout = table.rows, options.format
-    widest = max(map(len, rows))
-    if layout is None and widest == 2 and _is_darknet(rows):
+    table, layout = whole.without_title(), options.format
+    rows, widest = table.rows, max(map(len, table.rows))
+    if layout is None and _is_darknet(rows):
         return _read_darknet(table, path)
     if layout == "ids" or (options.parent is not None and widest > 2):
         return _read_numbered(table, widest, options)
     if layout == "edges" or (layout is None and table.width <= 2 and widest == 2):
         return _read_pairs(table, options)
-    if (
-        layout is None
-        and all(len(row) > 1 and _NUMBER.fullmatch(row[0]) for row in rows)
-        and _same_width(rows)
-    ):
-        raise ValueError(
-            f"the rows start with numbers and there is no header: {PARENT_OPTION}, counting from 1"
-        )
+    if layout is None and all(len(row) == widest and _NUMBER.fullmatch(row[0]) for row in rows):
+        raise ValueError(f"the rows start with numbers and have no header: {PARENT_OPTION}, counting from 1")
+    if layout is None and not rows[0][0]:  # the heading of pandas's index
+        return read_headed(table.under_header(0), options)
 
-    heads = [row[0] for row in dict.fromkeys(map(tuple, rows))]
+    heads = [row[0] for row in dict.fromkeys(rows)]
     members = {name for row in rows for name in row[1:] if name != row[0]}
     if layout == "children" or (layout is None and len(set(heads)) == len(heads) and members & set(heads)):
-        links = [((row[0], name), line) for row, line in zip(rows, table.lines) for name in row[1:] or [""]]
-        return read_edges(*zip(*links), options.multiple_parents, "line")  # type: ignore[call-arg]
+        edges = [(row[0], name) for row in rows for name in row[1:] or [""]]
+        lines = [line for row, line in zip(rows, table.lines) for _ in row[1:] or [""]]
+        return read_edges(edges, lines, options.multiple_parents, "line")
     if layout == "paths" or options.ranks or table.recurs(rows[0][0]) or len(rows[0]) < widest:
+        table = whole.below(whole.title_rows())  # here a lone name may be a top-level leaf
         draft = Draft(ranks=options.ranks or ())
-        draft.add_paths(rows, table.lines)
+        draft.add_paths(table.rows, table.lines)
         return draft
     return read_headed(table.under_header(0), options)
-
-
-def _same_width(rows: list[list[str]]) -> bool:
-    return len(set(map(len, rows))) == 1
 
 
 def _read_pairs(table: Table, options: Options) -> Draft:
@@ -141,20 +125,16 @@ def _read_numbered(table: Table, width: int, options: Options) -> Draft:
     header = ["id", "name", *(f"cell{at}" for at in range(width))][: width - 1]
     header.insert(parent, "parent_id")
     return read_headed(
-        Table([header, *table.rows], [0, *table.lines]).under_header(0),
+        Table([tuple(header), *table.rows], [0, *table.lines]).under_header(0),
         Options(multiple_parents=options.multiple_parents),
     )
-
-
-def _is_speciesnet(table: Table) -> bool:
-    return table.width in (6, 7) and bool(_UUID.fullmatch(table.rows[-1][0]))
 
 
 def _read_speciesnet(table: Table) -> Draft:
     """uuid;class;order;family;genus;epithet;common name, one line a model column."""
     header = ["id", *SEVEN_RANKS[2:], "common name"]
-    table = Table([header, *table.rows], [0, *table.lines]).under_header(0)
-    first = {tuple(row): at for at, row in reversed(list(enumerate(table.rows)))}
+    table = Table([tuple(header), *table.rows], [0, *table.lines]).under_header(0)
+    first = {row: at for at, row in reversed(list(enumerate(table.rows)))}
     table = table.take(sorted(first.values()))  # two columns for one taxon have two ids
     draft = Draft(ranks=SEVEN_RANKS[2:])
     draft.classes = draft.add_paths(table.select(range(1, 6)), table.lines)
@@ -163,7 +143,7 @@ def _read_speciesnet(table: Table) -> Draft:
     return draft
 
 
-def _is_darknet(rows: list[list[str]]) -> bool:
+def _is_darknet(rows: list[Row]) -> bool:
     numbered = all(len(row) == 2 and _NUMBER.fullmatch(row[1]) for row in rows)
     return numbered and rows[0][1] == "-1" and not _NUMBER.fullmatch(rows[0][0])
 

@@ -1,0 +1,63 @@
+"""Predictions as CSV rows, for `hrnfast decode` and `hrnfast predict`."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from hrnfast.taxonomy.lookup import SEPARATOR
+from hrnfast.taxonomy.tree import Taxonomy
+
+_MOST_RANKS = 32  # beyond this, a pair of columns for each rank would bury the answer
+
+
+class Answers:
+    """The answer and its lineage, then a name and a confidence for each rank, then for each of the `top`."""
+
+    def __init__(self, taxonomy: Taxonomy, top: int = 0) -> None:
+        self._taxonomy, self._top = taxonomy, top
+        self._rank_of: list[int] = taxonomy.rank_of.tolist()
+        self._extras = {}
+        if taxonomy.display_names != taxonomy.names:
+            self._extras["display_name"] = taxonomy.display_names
+        if any(taxonomy.source_ids):
+            self._extras["source_id"] = taxonomy.source_ids
+        self._ranks = taxonomy.ranks if len(taxonomy.ranks) <= _MOST_RANKS else ()
+        self._template = lru_cache(2**16)(self._fill)
+
+        self.header = ["node", "name", "rank", "confidence", "lineage", *self._extras]
+        for rank in (*self._ranks, *(f"top{place + 1}" for place in range(top))):
+            self.header += [
+                f"{rank}_name" if rank in (*self.header, "path", "row") else rank,
+                f"{rank}_confidence",
+            ]
+
+    def rows(
+        self, node: Any, confidence: Any, path: Any, prob: Any, best: Any = None
+    ) -> Iterator[list[object]]:
+        """One row for each of a `Prediction`'s, given as tensors or arrays. `best` is from `topk`."""
+        others = zip(*(part.tolist() for part in best)) if self._top else None
+        for answer, sure, marginals in zip(node.tolist(), confidence.tolist(), prob.tolist()):
+            template, slots = self._template(answer)
+            row = template.copy()
+            row[3] = f"{sure:.6g}"
+            for depth, slot in slots:
+                row[slot] = f"{marginals[depth]:.6g}"
+            for other, share in zip(*next(others)) if others else ():
+                row += [self._template(other)[0][1], f"{share:.6g}" if other >= 0 else ""]
+            yield row
+
+    def _fill(self, node: int) -> tuple[list[object], list[tuple[int, int]]]:
+        """A node's row without its numbers, and the column of the marginal at each depth."""
+        taxonomy, start = self._taxonomy, 5 + len(self._extras)
+        row: list[object] = [node, *[""] * (start - 1 + 2 * len(self._ranks))]
+        slots = []
+        if node >= 0:
+            rank = taxonomy.ranks[self._rank_of[node]] if self._rank_of[node] >= 0 else ""
+            extras = (values[node] for values in self._extras.values())
+            row[1:start] = taxonomy.full_name(node), rank, "", SEPARATOR.join(taxonomy.path(node)), *extras
+            for depth, above in enumerate(taxonomy.lineage(node) if self._ranks else ()):
+                if self._rank_of[above] >= 0:
+                    column = start + 2 * self._rank_of[above]
+                    row[column] = taxonomy.names[above]
+                    slots.append((depth, column + 1))
+        return row, slots

@@ -22,7 +22,7 @@ def draw_neighbours(
     """Save a PNG with a row for each of ``labels`` (by default the most frequent): its nearest others."""
     taxonomy = model.taxonomy
     nodes = [taxonomy.index(label) for label in labels] if labels else model.order[:MOST_FREQUENT].tolist()
-    similarity, nearest = (values.cpu() for values in model.neighbours(nodes, count))
+    similarity, nearest = (values.cpu().numpy() for values in model.neighbours(nodes, count))
     with require("matplotlib", "cli").rc_context(STYLE), replacing(path) as temporary:
         figure = require("matplotlib.figure", "cli").Figure((1.9 * count, 0.3 * len(nodes) + 0.5))
         axes = figure.add_subplot(title="Nearest labels, and their cosine similarity", xticks=[])

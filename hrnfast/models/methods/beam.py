@@ -43,7 +43,7 @@ def beam_search(
     found = Paths(
         torch.full((batch, keep, longest), -1, device=device), images.new_full((batch, keep), -math.inf)
     )
-    # One row for each live path: its image, its place in that image's beam, and its prefix among the distinct.
+    # One row for each live path: its image, its place in that image's beam, and the number of its prefix.
     image = torch.arange(batch, device=device)
     place, prefix = torch.zeros_like(image), torch.zeros_like(image)
     labels, log_prob = image.new_full((batch, longest), -1), images.new_zeros(batch)

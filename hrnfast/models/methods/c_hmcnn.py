@@ -30,7 +30,7 @@ def max_constraint_loss(logits: Tensor, target: Tensor, taxonomy: Taxonomy, comp
 
 
 def _highest_present(logits: Tensor, paths: Tensor) -> Tensor:
-    """For each of the few nodes on `paths` [B, K, D], once, its highest present descendant; +inf elsewhere."""
+    """For each node on `paths` [B, K, D], once, the logit of its highest present descendant; else +inf."""
     nodes = paths.flatten(1)
     along = logits.gather(1, nodes.clamp_min(0)).view_as(paths).cummax(2).values.flatten(1)
     slot = torch.searchsorted(nodes.sort(1).values, nodes)  # the same wherever paths meet
@@ -55,8 +55,8 @@ class _SoftplusSum(torch.autograd.Function):
 class CHMCNN(LabelSets):
     """A perceptron with a sigmoid for each node, whose output is the maximum over the node's subtree.
 
-    Depth, dropout, optimiser and weight decay are the paper's. Its batches of 4 at a rate of 1e-4 are slow on
-    anything but small tables, so the default is batches of 64 at 1e-3 with cosine decay.
+    Depth, dropout, optimiser and the constant rate are the paper's. Its batches of 4 at a rate of 1e-4 are
+    slow on anything but small tables, so the default is batches of 64 at a higher rate.
     """
 
     name = "c-hmcnn"
@@ -94,4 +94,4 @@ class CHMCNN(LabelSets):
 
     def schedule(self, frozen: bool) -> Schedule:
         adam = partial(torch.optim.Adam, weight_decay=1e-5, fused=True)
-        return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=adam)
+        return Schedule(epochs=40, batch_size=64, lr=3e-4, optimizer=adam, decay=lambda _: 1)

@@ -1,6 +1,7 @@
 """CNN-RNN (Wang et al. 2016): a sample's labels as a sequence, the most frequent first."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,8 +12,8 @@ from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.beam import Paths, beam_search
 from hrnfast.models.methods.label_rnn import LabelRNN
 from hrnfast.models.methods.levels import lineages, mask_of
-from hrnfast.models.methods.per_node import LabelSets, logit
-from hrnfast.ops import subtree_max
+from hrnfast.models.methods.per_node import TINY, LabelSets, logit
+from hrnfast.ops import subtree_max, subtree_sum
 from hrnfast.taxonomy.tree import Taxonomy
 
 COUNTED_SCORES = 1 << 22  # rows times nodes that `prepare` holds at once
@@ -31,6 +32,7 @@ class CNNRNN(LabelSets):
     """
 
     name = "cnn-rnn"
+    exports = False  # the search has no fixed graph
     order: Tensor
     longest: Tensor
 
@@ -93,15 +95,11 @@ class CNNRNN(LabelSets):
         emitted_at.scatter_(1, labels, steps.where(labels != end, len(steps)))
         logs = logits.masked_fill(emitted_at[:, None] < steps[:, None], -math.inf).log_softmax(2)
         length = (labels != end).sum(1, keepdim=True)
-        return (
-            -logs.gather(2, labels[..., None])[..., 0]
-            .where((steps <= length) & (length > 0), 0)
-            .sum(1)
-            .mean()
-        )
+        counted = (steps <= length) & (length > 0)
+        return -logs.gather(2, labels[..., None])[..., 0].where(counted, 0).sum(1).mean()
 
     def search(self, features: Tensor, keep: int = 1, shortest: int = 0) -> Paths:
-        """The `keep` best paths. `shortest=k` gives the paper's top-k protocol: take a path's first k labels."""
+        """The `keep` best paths. For the paper's top-k protocol, set `shortest=k` and read k labels."""
         if not 0 <= shortest <= self.rnn.end or keep < 1:
             raise ValueError(f"keep must be at least 1, and shortest from 0 to {self.rnn.end}")
         parents = self.taxonomy.parents if self.closed else None
@@ -114,7 +112,10 @@ class CNNRNN(LabelSets):
         """bool [B, N], the best path's nodes with their ancestors; and each node's probability."""
         paths, plan = self.search(features, self.beam), self.taxonomy.plan
         chosen = mask_of(lineages(paths.labels[:, 0], self.taxonomy), self.rnn.end)
-        return chosen, subtree_max(self._chances(features, paths), plan)
+        chances = self._chances(features, paths)
+        if self.closed:
+            return chosen, subtree_max(chances, plan)
+        return chosen, -subtree_sum((-chances.clamp_max(1 - TINY)).log1p(), plan).expm1()  # any one below
 
     def _chances(self, features: Tensor, paths: Paths) -> Tensor:
         """[B, N]. The paper scores paths only. Once a path has passed the more frequent labels, a label is
@@ -137,10 +138,11 @@ class CNNRNN(LabelSets):
     def logits(self, features: Tensor) -> Tensor:
         return logit(self.label_set(features)[1])
 
-    def neighbours(self, count: int = 4) -> tuple[Tensor, Tensor]:
-        """Each label's nearest others in the embedding: cosine similarities and node ids, [N, count]."""
+    def neighbours(self, nodes: Sequence[int], count: int = 4) -> tuple[Tensor, Tensor]:
+        """The nearest other labels in the embedding: cosine similarities and ids, [len(nodes), count]."""
         rows = F.normalize(self.rnn.embedding.detach()[:-1])
-        return (rows @ rows.T).fill_diagonal_(-math.inf).topk(min(count, len(rows) - 1))
+        own = torch.as_tensor(nodes, device=rows.device)
+        return (rows[own] @ rows.T).scatter_(1, own[:, None], -math.inf).topk(min(count, len(rows) - 1))
 
     def schedule(self, frozen: bool) -> Schedule:
         rmsprop = partial(torch.optim.RMSprop, alpha=0.9, weight_decay=1e-4)

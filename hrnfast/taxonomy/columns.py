@@ -32,7 +32,7 @@ IMAGE = _words("path filepath filename file imagepath image img photo")
 SPLIT = _words("split subset set partition")
 NOTES = _words("""index idx note notes comment comments description url date datetime time timestamp location
     lat latitude lon lng longitude country width height count score confidence license author photographer
-    observer fold imagedirname""")
+    observer remark remarks fold imagedirname""")
 
 _KNOWN = {
     *LINNAEAN,
@@ -92,6 +92,9 @@ def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, 
     if "species" in keys:
         # Beside a species column, these repeat what the ranks already say.
         found = [at for at in found if keys[at] not in (*NAME, *RANK, "supercategory")]
+        # Whatever follows the species and does not divide it is no rank.
+        last = keys.index("species")
+        found = [at for at in found if at <= last or at in linnaean or _nests(table, last, at)]
     if not found:
         raise ValueError(f"no column of {', '.join(table.header)} looks like a rank: {RANKS_OPTION}")
     if len({keys[at] for at in found}) < len(found):

@@ -1,5 +1,6 @@
 """Nodes in the order in which a source names them, before they are checked and numbered."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -88,10 +89,15 @@ class Draft:
                 self.rank_of.append(-1)
 
 
+def tidy(name: str) -> str:
+    """One spelling for names that look the same: accents composed, no-break spaces plain."""
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
 def as_text(value: object) -> str:
     """A value from Python, JSON or a DataFrame as a name or an id; None and NaN are blank."""
     if isinstance(value, str):
-        return value.strip()
+        return tidy(value)
     if value is None or (isinstance(value, float) and value != value):
         return ""
     # pandas turns a column of whole numbers into floats as soon as one is missing.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hrnfast.taxonomy.draft import as_text
+from hrnfast.taxonomy.draft import as_text, tidy
 
 if TYPE_CHECKING:
     from hrnfast.taxonomy.tree import Taxonomy
@@ -74,7 +74,7 @@ class Lookup:
         if isinstance(label, str):
             path = [label.strip()]
         elif isinstance(label, Iterable) and getattr(label, "shape", None) != ():
-            path = [as_text(name) for name in label]
+            path = [name.strip() if isinstance(name, str) else as_text(name) for name in label]
             if len(path) == len(self.ranks) and not rank:
                 # One cell a rank, so the place of the last name tells namesakes apart.
                 rank = next((rank for rank, name in zip(self.ranks[::-1], path[::-1]) if name), None)
@@ -112,6 +112,8 @@ class Lookup:
     def called(self, name: str) -> list[int]:
         if not name:
             return []
+        if not self._by_name[name]:
+            name = tidy(name)
         return (
             self._by_name[name]
             or self._by_full_name[name]

@@ -11,8 +11,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TextIO
 
-from hrnfast.taxonomy.columns import is_heading, key
-from hrnfast.taxonomy.draft import as_text
+from hrnfast.taxonomy.columns import IMAGE_SUFFIXES, is_heading, key
+from hrnfast.taxonomy.draft import as_text, tidy
 from hrnfast.taxonomy.forest import MAX_FILE_BYTES
 from hrnfast.taxonomy.output import unguard
 
@@ -171,13 +171,17 @@ def read_rows(path: Path, delimiter: str | None = None) -> Table:
         line = 1
         for cells in reader:
             row = list(map(str.strip, cells))
-            if "'" in "".join(row):
-                row = list(map(unguard, row))
+            if "'" in (text := "".join(row)) or not text.isascii():
+                # A file's name has to stay as it is on the disk.
+                row = [
+                    cell if cell.lower().endswith(IMAGE_SUFFIXES) else tidy(cell)
+                    for cell in map(unguard, row)
+                ]
             if reader.line_num > line:
                 _check_quotes(row, delimiter, line, table)
             while row and not row[-1]:
                 row.pop()
-            if row:
+            if row and not text.startswith("```"):  # the fence of a table copied from Markdown
                 table.rows.append(tuple(row))
                 table.lines.append(line)
             line = reader.line_num + 1

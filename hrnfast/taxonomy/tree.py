@@ -16,7 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hrnfast.taxonomy.draft import Draft, as_text
+from hrnfast.taxonomy.draft import Draft, as_text, tidy
 from hrnfast.taxonomy.forest import Ids, check_size, checked_depths, find_leaves, move_to_front
 from hrnfast.taxonomy.links import read_edges
 from hrnfast.taxonomy.lookup import Label, Lookup
@@ -332,6 +332,6 @@ def _cells(row: Sequence[Any], width: int | None = None) -> list[str]:
     if width is not None and len(row) != width:
         raise ValueError(f"an edge is a (parent, child) pair, got {row!r}")
     try:
-        return list(map(str.strip, row))
+        return list(map(str.strip if "".join(row).isascii() else tidy, row))
     except TypeError:
         return list(map(as_text, row))

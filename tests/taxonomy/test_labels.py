@@ -34,6 +34,18 @@ def test_a_file_as_people_save_it_equals_the_clean_one(write, seed):
     assert [path.name for path in labels.paths] == [row[0] for row in rows]
 
 
+def test_accents_have_one_spelling_in_names_but_not_in_paths(write):
+    labels = read_labels(write("path,species\ne\u0301.jpg,e\u0301 a\nb.jpg,\u00e9\u00a0a\n"))
+    assert labels.taxonomy.names == ("\u00e9 a",) and labels.paths[0].name == "e\u0301.jpg"
+    assert labels.taxonomy.index("e\u0301 a") == 0
+
+
+def test_a_column_that_cuts_across_the_species_is_no_rank(write):
+    rows = (f"{number}.jpg,G,s{number // 2},camera {number % 2}" for number in range(20))
+    labels = read_labels(write("\n".join(["```", "path,genus,species,site", *rows, "```"])))
+    assert (labels.taxonomy.ranks, len(labels), labels.unlabelled) == (("genus", "species"), 20, 0)
+
+
 def test_label_sets(write):
     rows = write("path,order,family,species\na,O,F,\na,O,F,alba\na,O,G,\nb,O,,\n")
     cells = write("path,split,labels\na,Train,F;alba; O > G\nb,val,O\n", "cells.csv")

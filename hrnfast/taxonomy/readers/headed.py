@@ -9,7 +9,7 @@ from hrnfast.taxonomy.table import Table
 
 PARENT_OPTION = "name the column that holds the parent with parent= (--parent)"
 # iNaturalist's numbers for ranks.
-_RANK_LEVELS = {
+_RANK_LEVELS: dict[float, str] = {
     70: "kingdom", 60: "phylum", 57: "subphylum", 53: "superclass", 50: "class", 47: "subclass",
     45: "infraclass", 43: "superorder", 40: "order", 37: "suborder", 35: "infraorder", 33: "superfamily",
     30: "family", 27: "subfamily", 25: "tribe", 24: "subtribe", 20: "genus", 15: "subgenus",
@@ -132,8 +132,13 @@ def _read_links(table: Table, parent: int, options: Options) -> Draft:
 
 
 def _rank_at_level(cell: str) -> str:
-    level = cell.replace(",", ".").removesuffix(".0")
-    return _RANK_LEVELS.get(int(level), f"level {level}") if level.isdecimal() else level and f"level {level}"
+    if not cell:
+        return ""
+    try:
+        level = float(cell.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"rank_level must be a number, not {cell!r}") from None
+    return _RANK_LEVELS.get(level, f"level {level:g}")
 
 
 def _id_column(table: Table, parent: int) -> int:

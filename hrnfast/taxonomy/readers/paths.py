@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hrnfast.taxonomy.draft import Draft
+from hrnfast.taxonomy.draft import Draft, tidy
 
 SEVEN_RANKS = ("kingdom", "phylum", "class", "order", "family", "genus", "species")
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _INAT_FOLDER = re.compile(r"\d{5}(_[^_/]*){7,}")
 _ARROW = re.compile(r"[^<]*>")
-_ID_THEN_PATH = re.compile(r"(\S+?)(?:\s+[-:]\s+|\s*\t\s*|(?<=\d)\s*[,;]\s*)(.+)")
+_ID_THEN_PATH = re.compile(r"(\S+?)(?:\s+[-:\u2013\u2014]\s+|\s*\t\s*|(?<=\d)\s*[,;]\s*)(.+)")
 
 
 def mostly_arrows(texts: Sequence[str]) -> bool:
@@ -63,7 +63,7 @@ def walk_folders(root: Path) -> Iterator[tuple[str, tuple[str, ...], Path, list[
 
     split = False
     for folder, folders, files in os.walk(root, onerror=fail, followlinks=True):
-        parts = Path(folder).relative_to(root).parts
+        parts = tuple(map(tidy, Path(folder).relative_to(root).parts))
         folders[:] = visible(folders)
         if not parts:
             split = bool(folders) and {name.lower() for name in folders} <= SPLITS

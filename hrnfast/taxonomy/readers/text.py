@@ -26,7 +26,11 @@ def read_text(path: Path, options: Options) -> Draft:
         return _read_lines(read_rows(path, "\t"), options)  # a comma in such a line is part of a name
     if options.format == "ranks":
         return read_headed(table.without_title().under_header(0), options)
-    if options.format is None and table.width in (6, 7) and _UUID.fullmatch(table.rows[-1][0]):
+    if (
+        options.format is None
+        and table.width in (6, 7)
+        and _UUID.fullmatch(table.rows[len(table.rows) // 2][0])
+    ):
         return _read_speciesnet(table.without_title())
     if any(len(row) > 1 for row in table.rows):
         return _read_bare(table, path, options)

@@ -18,6 +18,7 @@ namespace hrnfast {
 namespace {
 
 constexpr double kNever = -std::numeric_limits<double>::infinity();
+constexpr int8_t kAnswer = 1, kLeads = 2;  // a node may be returned; such a node lies below it
 constexpr int64_t kLanes = 16;
 constexpr int64_t kSerialWeights = 1 << 16;  // a smaller group is not worth waking the pool for
 
@@ -39,7 +40,7 @@ struct Head {
   const T* bias;            // [nodes], or null
   const int32_t* offsets;   // the children of v are children[offsets[v] .. offsets[v + 1]);
   const int32_t* children;  // v = nodes gives the top level
-  const int8_t* answers;    // 1 may be returned, 0 may lead to such a node, -1 neither
+  const int8_t* answers;    // kAnswer and kLeads
   int64_t nodes, width;
   double temperature;
 };
@@ -144,9 +145,8 @@ class Search {
       continues = true;
       if (!may_win(log_marginal)) continue;
       const Entry child{log_marginal, group[i], static_cast<int64_t>(expanded_.size()) - 1};
-      if (head_.answers[child.node] > 0) {
-        offer(child);
-      } else if (head_.answers[child.node] == 0) {
+      if (head_.answers[child.node] & kAnswer) offer(child);
+      if (head_.answers[child.node] & kLeads) {
         open_.push_back(child);
         std::push_heap(open_.begin(), open_.end(), worse);
       }
@@ -175,8 +175,9 @@ void search(uintptr_t features, uintptr_t weight, uintptr_t bias, uintptr_t offs
             uintptr_t answers, uintptr_t nodes, uintptr_t logs, uintptr_t path, uintptr_t path_logs,
             uintptr_t scored, int64_t rows, int64_t count, int64_t width, int64_t depth, int64_t k,
             double threshold, double temperature) {
-  const Head<T> head{at<T>(weight), at<T>(bias), at<int32_t>(offsets), at<int32_t>(children),
-                     at<int8_t>(answers), count, width, temperature};
+  const Head<T> head{
+      at<T>(weight), at<T>(bias), at<int32_t>(offsets), at<int32_t>(children), at<int8_t>(answers),
+      count,         width,       temperature};
   std::atomic<bool> exhausted = false;
   parallel_for(rows, 1, [&](int64_t begin, int64_t end) {
     try {

@@ -78,9 +78,9 @@ def beam_kernel(
                 total = total * tl.exp(peak - shift) + tl.sum(tl.exp(scores - shift), 0)
                 peak = top
                 role = tl.load(answers + node, live, 0)
-                offers = tl.where(role == 1, scores, float("-inf"))
+                offers = tl.where(role & 1 != 0, scores, float("-inf"))
                 ended, ended_nodes = _merge(ended, ended_nodes, offers, node, float("-inf"))
-                offers = tl.where(role == 0, scores, float("-inf"))
+                offers = tl.where(role & 2 != 0, scores, float("-inf"))
                 opened, opened_nodes = _merge(opened, opened_nodes, offers, node, float("-inf"))
                 first += SIBLINGS
 
@@ -112,7 +112,7 @@ def beam_search(
     """Up to `k` answers a row, unordered, and their log-marginals; padded with -1 and -inf.
 
     The children of v are `children[offsets[v]:offsets[v + 1]]`, and the top-level nodes those of N.
-    `answers` [N] is 1 for a node that may be returned, 0 for one to look under, -1 for neither.
+    `answers` [N] is 1 for a node that may be returned, plus 2 if such a node lies below it.
     """
     rows, width = x.shape
     nodes = x.new_empty(rows, k, dtype=torch.int64)

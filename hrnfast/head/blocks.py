@@ -15,7 +15,7 @@ from hrnfast.head.layout import Tiles
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. Large float32 products go to oneDNN, which on AMD processors is twice as fast as MKL."""
     # oneDNN generates code for each new shape, which only a large block repays.
-    large = min(*a.shape, b.shape[1]) >= 128 and a.is_contiguous()
+    large = min(*a.shape, b.shape[1]) >= 128
     onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if large and onednn and a.is_cpu and a.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
@@ -109,7 +109,7 @@ def unfold(folded: Tensor, tiles: Tiles, start: int, gradient: Tensor, crown: Te
         folded = torch.nn.functional.pad(folded, (0, 0, 0, -count % size))
     folded = folded.unflatten(0, (-1, size))
     own = (below[..., :size].mT @ folded).flatten(0, 1)[:count]
-    gradient.index_copy_(0, tiles.order[start : start + count].long(), own.to(gradient.dtype))
+    gradient[tiles.order[start : start + count]] = own.to(gradient.dtype)
     spines = sources[:, size:].flatten()
     shares = (below[..., size:].mT @ folded).flatten(0, 1)
     crown.index_add_(0, tiles.slots[spines], shares.to(crown.dtype))  # padding adds zeros

@@ -92,7 +92,7 @@ class Layout:
         return Families(torch.cat([ends.new_zeros(1), ends]).int(), children.int(), inverse(children))
 
     def answers(self, rank: int) -> Tensor:
-        """[N] int8 for a search: 1 for a node that may be returned, 0 above one, -1 for the others.
+        """[N] int8 flags for a search: 1 for a node that may be returned, plus 2 if one lies below it.
 
         `rank` is a position among the ranks, CLASSES or LEAVES.
         """
@@ -102,8 +102,8 @@ class Layout:
             else:
                 wanted = self.leaf if rank == LEAVES else self.plan.rank_of == rank
             before = self.enter.new_zeros(len(wanted) + 1).index_fill_(0, self.enter[wanted] + 1, 1).cumsum(0)
-            leads = before[self.leave] > before[self.enter]
-            self._answers[rank] = wanted.char() + leads.char() - 1
+            leads = before[self.leave] > before[self.enter + 1]
+            self._answers[rank] = wanted.char() + 2 * leads.char()
         return self._answers[rank]
 
     def columns(self, kind: str) -> Columns:

@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hrnfast.head.checks import check_layer, check_sparse
 from hrnfast.head.chunks import chunked_loss
 from hrnfast.head.layout import layout_of
+from hrnfast.head.schedule import is_one_block
 from hrnfast.head.totals import exact_dtype, row_totals, surprise
 from hrnfast.losses import check_options, checked_target, tree_loss
 from hrnfast.ops.checks import plan_of
@@ -72,6 +74,11 @@ def linear_tree_loss(
     return run(features, weight, bias, target, taxonomy, kind, *options)
 
 
+def _blanked(features: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """An ignored row's NaN would reach the weight's gradient, as 0 * NaN."""
+    return features.masked_fill((target == ignore_index)[:, None], 0)
+
+
 def _linear_tree_loss(
     features: Tensor,
     weight: Tensor,
@@ -92,6 +99,9 @@ def _linear_tree_loss(
     if sparse and smoothing:
         raise ValueError("label_smoothing gives every weight a gradient, so it cannot be sparse")
     target = checked_target(target, features)
+    if is_one_block(features, len(weight)) and not sparse:
+        scores = F.linear(_blanked(features, target, ignore_index), weight, bias)
+        return tree_loss(scores, target, taxonomy, kind, node_weight, ignore_index, reduction, smoothing)
     if node_weight is not None:
         node_weight = node_weight.detach().to(weight.device, exact_dtype(weight))
     labels = Labels.read(target, plan.size, ignore_index, node_weight)
@@ -104,7 +114,7 @@ def _linear_tree_loss(
                 scores, target[rows], taxonomy, kind, node_weight, ignore_index, "none", smoothing
             )
 
-        blanked = features.where(labels.kept[:, None], 0)
+        blanked = _blanked(features, target, ignore_index)
         return labels.reduce(chunked_loss(blanked, weight, bias, row_loss), reduction)
 
     spread = None

@@ -45,8 +45,8 @@ class TreeHead(TreeModule):
         self.kind, self.sparse = kind, sparse
         self.in_features, self.out_features = in_features, layer_size(taxonomy.plan, kind)
         layer = nn.Linear(in_features, self.out_features, bias, device, dtype)
-        self.weight: nn.Parameter = layer.weight
-        self.bias: nn.Parameter | None = layer.bias
+        self.weight: Tensor = layer.weight
+        self.bias: Tensor | None = layer.bias
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)

@@ -31,6 +31,11 @@ def allowance(rows: int, columns: int, itemsize: int) -> int:
     return min(max(rows * columns * itemsize * 17 // 100, 128 * MB), 1024 * MB)
 
 
+def is_one_block(x: Tensor, columns: int) -> bool:
+    """Whether the scores are no more than the fused layer would hold anyway."""
+    return len(x) * columns <= (MB if x.is_cpu else 16 * MB)
+
+
 def _even(total: int, most: int) -> int:
     """The step, a multiple of TILE, that cuts `total` into the fewest equal parts of about `most`."""
     parts = -(-total // max(most // TILE * TILE, TILE))

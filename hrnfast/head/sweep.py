@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hrnfast.head import blocks
 from hrnfast.head.layout import Tiles, inverse
-from hrnfast.head.schedule import TILE, Panel
+from hrnfast.head.schedule import MB, TILE, Panel
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,14 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
 
 
+def _new_rows(weight: Tensor, count: int) -> Tensor:
+    """Uninitialised rows like the weight's. NumPy asks for huge pages, ten times quicker to touch."""
+    size = count * weight.shape[1] * weight.element_size()
+    if not weight.is_cpu or size < 32 * MB:  # the allocator reuses smaller blocks
+        return weight.new_empty(count, weight.shape[1])
+    return torch.from_numpy(np.empty(size, np.uint8)).view(weight.dtype).view(count, -1)
+
+
 class _WeightGradient:
     """Collects the panels' gradients into that of the weight."""
 
@@ -87,14 +96,15 @@ class _WeightGradient:
             self.touched, ranking = sweep.order.sort()
             self.to = inverse(ranking)
         size = len(self.to) if sweep.sparse else len(weight)
-        all_written = sweep.panels and size == len(self.to)
-        self.values = (weight.new_empty if all_written else weight.new_zeros)(size, weight.shape[1])
+        self.values = _new_rows(weight, size)
+        if not sweep.panels or size != len(self.to):
+            self.values.zero_()
         if self.tiles is not None:
             self.crown = weight.new_zeros(len(self.tiles.crown), weight.shape[1], dtype=exact)
 
     def put(self, panel: Panel, gradient: Tensor) -> None:
         if self.tiles is None:
-            self.values.index_copy_(0, self.to[panel.start : panel.stop], gradient.to(self.values.dtype))
+            self.values[self.to[panel.start : panel.stop]] = gradient.to(self.values.dtype)
         else:
             self.backend.unfold(gradient, self.tiles, panel.start, self.values, self.crown)
 
@@ -167,14 +177,14 @@ def _gradients(
             operands = x, w, bias[columns], spread, bounds[block], panel.start, dtype
             gradient, sums = backend.score_gradient(totals[block], upstream[block], *operands)
             grad_bias[columns].add_(sums.sum(0))
-            if grad_features is not None and sweep.rows is None:
-                _add_product(grad_features[block], gradient, w.to(dtype))
-            elif grad_features is not None:
+            if grad_features is not None and sweep.rows is not None:
                 grad_features.index_add_(0, sweep.rows[block], (gradient @ w.to(dtype)).to(exact))
+            elif grad_features is not None:
+                _add_product(grad_features[block], gradient, w.to(dtype))
             if grad_w is not None:
                 _add_product(grad_w, gradient.T, x.to(dtype))
             elif for_weight:
-                grad_w = gradient.T @ x.to(dtype)
+                grad_w = blocks.matmul(gradient.T, x.to(dtype))
             del gradient, sums  # before the next block is allocated
         del w
         if grad_weight is not None and grad_w is not None:

@@ -1,11 +1,17 @@
 import pytest
 
-from hrnfast.head import chunks, schedule
+from hrnfast.head import chunks, loss, schedule
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def always_fused(monkeypatch):
+    """Problems as small as these would otherwise go to `tree_loss`."""
+    monkeypatch.setattr(loss, "is_one_block", lambda features, columns: False)
 
 
 @pytest.fixture

@@ -53,6 +53,12 @@ def test_a_sure_head_reads_one_group_a_level():
         assert best_first(features, head.weight, head.bias, layout, rank, 1, threshold).scored == 4 * 8
 
 
+def test_a_rank_nested_in_itself(device):
+    tax = Taxonomy.from_parents([-1, 0, 1, 1, -1], ranks=["clade", "species"], rank_of=[0, 0, 1, 1, 0])
+    head, features, _ = random_head(tax, "conditional", 2, dtype=torch.float32, device=device)
+    assert head.topk(features, 3, "clade", beam=4).node.sort().values.tolist() == [[0, 1, 4]] * 2
+
+
 def test_ties_go_to_the_lowest_id():
     head, features, _ = random_head(Taxonomy.from_parents([5, 4, 5, 4, -1, -1]), "conditional", 1, bias=False)
     head.weight.data.zero_()

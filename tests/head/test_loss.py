@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hrnfast import Taxonomy, TreeHead, linear_tree_loss, tree_loss
+from hrnfast.head import RowAdam, optimizer
 from tests.head.layers import assert_matches_oracle, assert_near, random_head
 from tests.ops.samples import every_kind, random_tree
 
@@ -145,9 +146,35 @@ def test_sparse_gradients_hold_only_the_groups_on_the_paths(device):
     head.loss(features, target).backward()
     for parameter in head.parameters():
         assert parameter.grad.coalesce().indices().tolist() == [[0, 1, 4, 5]]
-    before = head.loss(features, target)
-    torch.optim.SparseAdam(head.parameters()).step()
-    assert head.loss(features, target) < before
+
+
+def test_row_adam_is_sparse_adam(device, monkeypatch):
+    monkeypatch.setattr(optimizer, "MB", 1)  # several runs of rows
+    head, features, target = random_head(random_tree(2, 100), "conditional", 8, sparse=True, device=device)
+    twin = copy.deepcopy(head)
+    for model, make in ((head, RowAdam), (twin, torch.optim.SparseAdam)):
+        updater = make(model.parameters(), lr=0.1)
+        for rows in torch.arange(8).split(2):
+            model.loss(features[rows], target[rows]).backward()
+            updater.step()
+            if rows[0]:  # the first gradient stays, and the second is added to it
+                updater.zero_grad()
+    torch.testing.assert_close(head.state_dict(), twin.state_dict())
+    head.weight.grad = torch.zeros_like(head.weight)
+    with pytest.raises(ValueError, match="sparse=True"):
+        RowAdam(head.parameters()).step()
+
+
+@every_kind
+def test_a_small_problem_goes_unfused(kind, device, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr("hrnfast.head.loss.row_totals", None)
+    head, features, target = random_head(random_tree(2, for_loss=True), kind, 4, device=device)
+    target[0] = 77
+    assert_matches_oracle(head, features, target, 1e-10, torch.rand(len(head.taxonomy)), ignore_index=77)
+    features.data[0] = math.nan
+    head.loss(features, target, ignore_index=77).backward()
+    assert head.weight.grad.isfinite().all()
 
 
 class Largest(TorchDispatchMode):

@@ -157,3 +157,19 @@ def count_bytes(rank, world):
 
 def test_traffic_does_not_grow_with_the_tree(tmp_path):
     assert run_ranks(tmp_path, 2, count_bytes) == [0, 0]
+
+
+@pytest.mark.cuda
+def test_one_gpu_under_nccl(tmp_path):
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        for kind in KINDS:
+            tax = random_tree(2, 300, for_loss=True)
+            whole, features, target = random_head(tax, kind, 9, 32, dtype=torch.float32, device="cuda")
+            answers = []
+            for head in (whole, ShardedTreeHead.from_head(whole)):
+                loss = head.loss(features, target)
+                answers.append((loss, torch.autograd.grad(loss, features), head.decode(features, 0.3)))
+            torch.testing.assert_close(*answers)
+    finally:
+        dist.destroy_process_group()

@@ -64,7 +64,7 @@ def _best(logs: Tensor, sound: Tensor, shard: Shard, k: int) -> TopK:
 
 def topk(known: Beliefs, shard: Shard, layout: Layout, k: int, rank: int) -> TopK:
     logs = known.log_ends if rank == CLASSES else known.marginals.log()
-    return _best(logs.where(layout.answers(rank)[shard.nodes] > 0, -math.inf), known.sound, shard, k)
+    return _best(logs.where(layout.answers(rank)[shard.nodes] % 2 == 1, -math.inf), known.sound, shard, k)
 
 
 def decode(known: Beliefs, shard: Shard, layout: Layout, threshold: float | None) -> Prediction:

@@ -4,6 +4,7 @@ The layer's rows are listed depth-first and cut into equal runs, so a rank holds
 along the cuts. The nodes above a run's first are its *spine*; all spines together are the *crown*.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,8 +44,8 @@ class Shard:
         parents = layout.parents[self.nodes]
         parents = torch.searchsorted(positions, enter[parents]).masked_fill(parents < 0, -1)
         leave = torch.searchsorted(positions, layout.leave[self.nodes])
-        tables = parents, local[leave - local == 1], torch.full_like(local, -1)
-        self.plan = Plan(*(table.cpu().numpy() for table in tables), ranks=()).to(enter.device)
+        leaves, unranked = local[leave - local == 1].cpu().numpy(), np.full(len(local), -1)
+        self.plan = Plan(parents.cpu().numpy(), leaves, unranked, ()).to(enter.device)
         self.row_nodes = self.local(enter[self.rows])
 
         # Position N stands for the root above the top level, and comes last in the local tree too.

@@ -1,0 +1,127 @@
+"""The fused output layer against `F.linear` and a loss on its scores. Features and labels are synthetic.
+
+The largest CPU cases need 16 GB and minutes; pick cases with -k.
+"""
+
+import ctypes
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from bench.trees import tree
+from hrnfast import Taxonomy, TreeHead, tree_loss
+from hrnfast.head import RowAdam
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
+MB = 1e6
+
+
+def problem(tax, kind, rows, width, device, **options):
+    torch.manual_seed(0)
+    head = TreeHead(width, tax, kind, device=device, dtype=DTYPES[device], **options)
+    features = torch.randn(rows, width, device=device, dtype=DTYPES[device], requires_grad=True)
+    return head, features, tax.leaves[torch.randint(len(tax.leaves), (rows,))].to(device)
+
+
+def stepper(loss, head, features):
+    return lambda: torch.autograd.grad(loss(), [features, *head.parameters()])
+
+
+def peak_bytes(call, device):
+    """How far the call raises the process's memory: allocated on a GPU, resident on the CPU."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before
+
+
+def memory(step, head, features):
+    """Peak memory beyond the weight gradient, beside what the scores and their gradient would take."""
+    with torch.no_grad():  # builds the tables, which stay
+        head.loss(features[:1], torch.zeros(1, dtype=torch.int64, device=features.device))
+    extra = peak_bytes(step, features.device.type) - head.weight.nbytes * (not head.sparse)
+    scores = 2 * len(features) * head.out_features * features.element_size()
+    return {"extra_mb": round(extra / MB, 1), "scores_mb": round(scores / MB, 1)}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["hrn", "flat", "conditional"])
+@pytest.mark.parametrize("width", [256, 1024])
+@pytest.mark.parametrize("name", ["inat21", "ncbi"])
+@pytest.mark.parametrize("millions", [500, 1000])
+def test_loss(race, millions, name, width, kind, device):
+    if device == "cpu" and millions > 500:
+        pytest.skip("too slow to repeat on a CPU")
+    tax = tree(name)
+    columns = len(tax.classes) if kind == "flat" else len(tax)
+    rows = -(-millions * 10**6 // (64 * columns)) * 64
+    head, features, target = problem(tax, kind, rows, width, device)
+    ours = stepper(lambda: head.loss(features, target), head, features)
+    losses = {"linear + tree_loss": lambda: tree_loss(head(features), target, tax, kind)}
+    if device == "cuda":
+        losses["linear + cross_entropy"] = lambda: F.cross_entropy(head(features), target)
+    baselines = {peer: stepper(loss, head, features) for peer, loss in losses.items()}
+    race(
+        ours,
+        baselines,
+        device,
+        rounds=7 if device == "cuda" else 1,
+        rows=rows,
+        **memory(ours, head, features),
+    )
+
+
+OPTIMIZERS = {
+    "sgd": (lambda p: torch.optim.SGD(p, 0.1), lambda p: torch.optim.SGD(p, 0.1, fused=True)),
+    "adam": (RowAdam, lambda p: torch.optim.Adam(p, fused=True)),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("rows", [256, 1024])
+def test_conditional_step(race, rows, optimizer, device):
+    tax = tree("ncbi")
+    head, features, target = problem(tax, "conditional", rows, 256, device, sparse=True)
+
+    def training(loss, make):
+        updater = make(head.parameters())
+
+        def step():
+            loss().backward()
+            updater.step()
+            updater.zero_grad()
+
+        return step
+
+    sparse, dense = OPTIMIZERS[optimizer]
+    ours = training(lambda: head.loss(features, target), sparse)
+    unfused = training(lambda: tree_loss(head(features), target, tax, "conditional"), dense)
+    race(ours, {"unfused": unfused}, device, rounds=7 if device == "cuda" else 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("nodes", [10**power for power in range(3, 8)])
+def test_growth(race, nodes, device):
+    """A synthetic tree with ten children a node, 256 rows, width 32."""
+    head, features, target = problem(
+        Taxonomy.from_parents(torch.arange(nodes) // 10 - 1), "hrn", 256, 32, device
+    )
+    ours = stepper(lambda: head.loss(features, target), head, features)
+    unfused = stepper(lambda: tree_loss(head(features), target, head.taxonomy), head, features)
+    baselines = {"linear + tree_loss": unfused} if nodes <= 10**6 or device == "cuda" else {}
+    race(ours, baselines, device, rounds=3 if baselines else 1, **memory(ours, head, features))

@@ -37,7 +37,7 @@ endif()
 if(HRNFAST_CUDA AND CMAKE_CUDA_COMPILER)
   # Machine code for Ampere and Hopper; other GPUs compile the PTX when they load it.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
   endif()
   enable_language(CUDA)
   target_sources(passes PRIVATE csrc/cuda/backend.cu)

@@ -18,6 +18,10 @@ SHORTEST_SAMPLE = 2e-3  # seconds; quicker calls are repeated within a sample
 finished = defaultdict(dict)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--compiled", action="store_true", help="add the baselines that need torch.compile")
+
+
 def hardware(device):
     if device == "cuda":
         return torch.cuda.get_device_name()

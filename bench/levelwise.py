@@ -4,6 +4,8 @@ It is given every advantage. Scores arrive already in breadth-first order and le
 slices. It ignores NaN and removed nodes, and its loss works in probabilities, so it can underflow.
 """
 
+from itertools import accumulate
+
 import torch
 
 from bench.trees import renumber
@@ -20,8 +22,7 @@ class Levelwise:
         )
         self.ups = [(up - start).to(device) for up, start in zip(tax.parents.split(self.sizes), starts)]
         self.parents, self.leaves = tax.parents.to(device), tax.leaves.to(device)
-        self.roots = self.parents < 0
-        self.on_top = torch.where(self.roots, torch.arange(len(tax), device=device), self.parents)
+        self.on_top = torch.where(self.parents < 0, torch.arange(len(tax), device=device), self.parents)
 
     def down(self, levels):
         for d in range(1, len(levels)):

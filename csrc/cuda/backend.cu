@@ -83,7 +83,7 @@ __global__ __launch_bounds__(256) void spilled_kernel(const __grid_constant__ Wo
   CudaTeam team;
   T* scratch = work.spill + int64_t(blockIdx.x) * work.room;
   for (int64_t job = blockIdx.x; job < work.jobs; job += gridDim.x, team.sync()) {
-    Block<T, CudaTeam> block(team, work.tree, work.call, work.exchange, work.launch, job, scratch);
+    Block<T, CudaTeam, false> block(team, work.tree, work.call, work.exchange, work.launch, job, scratch);
     Program(block, work.tree, work.call).run(group_of(work.call));
   }
 }

@@ -52,7 +52,8 @@ struct ScalarMath {
 #endif
 };
 
-template <class Scalar, class Team>
+// Without `kUnrolled` it is slower, and much quicker to compile.
+template <class Scalar, class Team, bool kUnrolled = true>
 class Block {
  public:
   using T = Scalar;
@@ -221,7 +222,7 @@ class Block {
   }
 
  private:
-  static constexpr int kBatch = 8;  // loads in flight per thread
+  static constexpr int kBatch = kUnrolled ? 8 : 1;  // loads in flight per thread
 
   template <int kWidth>
   struct Family {
@@ -256,9 +257,11 @@ class Block {
   HRN_INLINE void run_level(int32_t level, Step step) {
     each({tree.level_start[level], tree.level_start[level + 1]}, [&](int32_t f) {
       const PackedFamily packed = tree.families[f];
-      if (packed.width == 1) return step(Family<1>{tree, f, packed});
-      if (packed.width == 2) return step(Family<2>{tree, f, packed});
-      if (packed.width <= 4) return step(Family<4>{tree, f, packed});
+      if constexpr (kUnrolled) {
+        if (packed.width == 1) return step(Family<1>{tree, f, packed});
+        if (packed.width == 2) return step(Family<2>{tree, f, packed});
+        if (packed.width <= 4) return step(Family<4>{tree, f, packed});
+      }
       step(Family<kGpuRules.fan>{tree, f, packed});
     });
   }

@@ -21,9 +21,9 @@ from hrnfast.deploy.manifest import (
     signature,
     write_manifest,
 )
+from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.deploy.serving import MODEL, write_repository
 from hrnfast.deploy.session import SCORES, expose
-from hrnfast.deploy.tracing import Pipeline
 from hrnfast.images import File, OnError, Preprocessing, read_batches
 from hrnfast.models.method import Method
 

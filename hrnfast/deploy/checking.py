@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.deploy.session import SCORES, Session
-from hrnfast.deploy.tracing import Pipeline
 from hrnfast.probabilities import marginals
 from hrnfast.taxonomy.relations import Relations
 
@@ -38,13 +38,13 @@ def check(graph: bytes, pipeline: Pipeline, inputs: Sequence[Tensor], precision:
             raise
         raise ExportMismatch(f"ONNX Runtime cannot run the exported graph: {error}") from error
     for batch, outputs in zip(batches, results):
-        expected, allow = pipeline.score(*batch)
+        expected, *mask = pipeline(*batch)
         scores = outputs.get(SCORES, expected)
         distance = _distance(scores, expected)
         if not distance <= SCORE_ERROR[precision]:
             advice = "" if precision == "float32" else "; this network needs a higher precision"
             raise ExportMismatch(f"the {precision} graph's scores are {distance:.1%} off PyTorch's{advice}")
-        _check_answers(outputs, pipeline, scores, allow)
+        _check_answers(outputs, pipeline, scores, *mask)
     return session
 
 
@@ -62,7 +62,7 @@ def _close(ours: Tensor, theirs: Tensor | float) -> Tensor:
 
 
 def _check_answers(
-    outputs: dict[str, Tensor], pipeline: Pipeline, scores: Tensor, allow: Tensor | None
+    outputs: dict[str, Tensor], pipeline: Pipeline, scores: Tensor, allow: Tensor | None = None
 ) -> None:
     decoder, expected = pipeline.decoder, dict(zip(pipeline.outputs, pipeline.answer(scores, allow)))
     # The added column serves node -1.

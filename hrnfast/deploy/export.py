@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from hrnfast._extras import require
 from hrnfast.deploy.checking import BATCH_SIZES, SCORE_ERROR, agreement, check
 from hrnfast.deploy.manifest import Manifest, signature, tree_fields, write_manifest
-from hrnfast.deploy.tracing import Pipeline, trace
+from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.images import File, Preprocessing
 from hrnfast.models.method import Method
 from hrnfast.taxonomy.output import replacing
@@ -72,7 +71,7 @@ def export_onnx(
 
 
 def with_decoder(model: Method, threshold: float | None = None, accuracy: float | None = None) -> nn.Module:
-    if model.multi_label or model.name == "cnn-rnn":
+    if model.multi_label or not model.traceable:
         raise ValueError("this run predicts sets of labels, and a graph gives one path: predict from the run")
     return nn.Sequential(model, model.decoder(threshold, accuracy))
 
@@ -86,47 +85,37 @@ def checked_graph(
     tensorrt: bool = False,
 ) -> tuple[bytes, Manifest]:
     """The serialized graph and its description. Raises `ExportMismatch` rather than give a wrong one."""
-    onnx = require("onnx", "export")
+    require("onnx", "export")
+    from hrnfast.deploy import float16, int8, tracing
+    from hrnfast.deploy.graph import described
+
     _check_precision(pipeline, example, precision, images)
     inputs = _trial_inputs(pipeline, example)
-    pipeline(*inputs)  # a bad option fails here with its own message, and not deep in the exporter
-    model = trace(pipeline, inputs)
-    graph = model.SerializeToString()
+    results = pipeline(*inputs)
+    pipeline.answer(*results)  # a bad option fails here, early and with its own message
+    network = tracing.network_graph(pipeline, inputs, results)
+    whole = tracing.with_answers(network, pipeline, results)
+    graph = whole.serialized()
     exact, agreed = check(graph, pipeline, inputs, "float32"), None
 
     if precision != "float32":
-        from hrnfast.deploy import float16, int8
-
-        everything = [torch.ones_like(inputs[-1][:1])] * pipeline.allow
-        batches = [] if images is None else [[row, *everything] for row in images.cpu().split(1)]
+        every_class = [torch.ones_like(inputs[-1][:1])] * pipeline.allow
+        batches = [] if images is None else [[row, *every_class] for row in images.cpu().split(1)]
         if precision == "int8":
-            int8.to_int8(model, batches[::2], tensorrt)
-            # Noise lies outside the calibrated ranges, so real images take its place.
-            batches, real = (
-                batches[1::2],
-                torch.cat([batches[i % len(batches)][0] for i in range(len(inputs[0]))]),
-            )
-            inputs = [real, *inputs[1:]]
+            int8.to_int8(network, batches[::2], tensorrt)
+            batches = batches[1::2]
         else:
-            float16.to_float16(model)
-        graph = model.SerializeToString()
+            float16.to_float16(network)
+        if batches:  # noise lies outside calibrated ranges, so real images take its place
+            inputs[0] = torch.cat([batches[row % len(batches)][0] for row in range(len(inputs[0]))])
+        graph = tracing.with_answers(network, pipeline, results).serialized()
         reduced = check(graph, pipeline, inputs, precision)
         agreed = agreement(reduced, exact, pipeline, batches) if batches else None
 
-    def described(tensors: Any) -> dict[str, Any]:
-        types = {tensor.name: tensor.type.tensor_type for tensor in tensors}
-        return {
-            name: {
-                "dtype": onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name,
-                "shape": [dim.dim_param or dim.dim_value for dim in kind.shape.dim],
-            }
-            for name, kind in types.items()
-        }
-
     decoder = pipeline.decoder
     return graph, {
-        "inputs": described(model.graph.input),
-        "outputs": described(model.graph.output),
+        "inputs": described(whole.inputs),
+        "outputs": described(whole.outputs),
         "preprocessing": pipeline.preprocessing and asdict(pipeline.preprocessing),
         "kind": decoder.kind,
         "threshold": decoder.threshold,

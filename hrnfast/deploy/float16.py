@@ -3,9 +3,9 @@
 from functools import cache
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
-from hrnfast.deploy.rewriting import Rewrite
+from hrnfast.deploy.graph import Graph
 
 PRODUCTS = {"Conv", "Gemm", "MatMul"}
 # These stay in float16 if their data is. Sums, norms, softmax and all else go back to float32.
@@ -14,9 +14,10 @@ MOVES = {"Flatten", "MaxPool", "Reshape", "Shape", "Slice", "Split", "Squeeze", 
 LARGEST = float(np.finfo(np.float16).max)
 
 
-def to_float16(model: ModelProto) -> None:
+def to_float16(graph: Graph) -> None:
     """Run the network's convolutions and matrix products in float16, and the cheap steps between them."""
-    graph = Rewrite(model)
+    nodes, graph.nodes = graph.nodes, []
+    outputs = {output.name for output in graph.outputs}
     halves: set[str] = set()
 
     @cache
@@ -32,7 +33,7 @@ def to_float16(model: ModelProto) -> None:
     def fits(name: str) -> bool:
         return name not in graph.constants or bool(np.abs(graph.array(name)).max(initial=0) <= LARGEST)
 
-    for node in graph.network:
+    for node in nodes:
         data = list(node.input[:1] if node.op_type in MOVES else node.input)
         follows = all(name in halves or name in graph.constants or not name for name in data)
         follows &= node.op_type in ELEMENTWISE | MOVES and not halves.isdisjoint(data)
@@ -40,7 +41,7 @@ def to_float16(model: ModelProto) -> None:
             node.input[: len(data)] = [half(name) for name in data]
             graph.nodes.append(node)
             for place, name in enumerate(node.output if node.op_type != "Shape" else []):
-                if name in graph.decoder_inputs:  # keeps its name and its type
+                if name in outputs:  # keeps its name and its type
                     node.output[place] = graph.fresh(name)
                     graph.add("Cast", node.output[place], output=name, to=TensorProto.FLOAT)
                 else:
@@ -48,4 +49,3 @@ def to_float16(model: ModelProto) -> None:
         else:
             node.input[:] = [single(name) for name in node.input]
             graph.nodes.append(node)
-    graph.finish()

@@ -5,15 +5,16 @@ the first convolution stays in float32, ranges are clipped where that lowers the
 takes up the mean error of its rounded weights.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 from torch import Tensor
 
-from hrnfast.deploy.rewriting import Rewrite, attribute
+from hrnfast.deploy.graph import Graph, attribute
 from hrnfast.deploy.session import Session
 
 SAMPLES = 2048  # values kept of each tensor and batch
@@ -58,28 +59,34 @@ class Observed:
         return np.float32(scale), np.uint8(zero)
 
 
-def to_int8(model: ModelProto, batches: Iterable[Sequence[Tensor]], tensorrt: bool) -> None:
+def to_int8(graph: Graph, batches: Iterable[Sequence[Tensor]], tensorrt: bool) -> None:
     """Quantise the network's convolutions and token-wise linear layers, with ranges from ``batches``.
 
     TensorRT wants symmetric int8 at the layers' inputs alone, and fuses the rest. ONNX Runtime picks its
     integer kernels only where outputs are quantised too, and gains a bit after each ReLU from uint8.
     """
-    graph = Rewrite(model)
-    layers = [node for node in graph.network if _is_layer(node, graph)]
+    nodes, readers_of = graph.nodes, defaultdict(list)
+    for node in nodes:
+        for name in node.input:
+            readers_of[name].append(node)
+    layers = [node for node in nodes if _is_layer(node, graph)]
     if not layers:
         raise ValueError("int8 needs a network with convolutions or attention layers: export it in float16")
     observed = {layer.input[0]: Observed() for layer in layers}
-    for node in [] if tensorrt else graph.network:
+    for node in [] if tensorrt else nodes:
         residual = node.op_type == "Add" and all(name in observed for name in node.input)
         if residual or (node.op_type == "Conv" and _is_layer(node, graph)):
-            readers = graph.readers[node.output[0]]
+            readers = readers_of[node.output[0]]
             fused = len(readers) == 1 and readers[0].op_type in ("Relu", "Clip")
             observed.setdefault((readers[0] if fused else node).output[0], Observed())
-    _observe(model, batches, observed)
+    for output in graph.outputs:  # the scores themselves are never rounded
+        observed.pop(output.name, None)
+    _observe(graph, batches, observed)
     grids = {name: seen.grid(symmetric=tensorrt) for name, seen in observed.items()}
 
     rounded: dict[str, str] = {}
-    for node in graph.network:
+    graph.nodes = []
+    for node in nodes:
         if _is_layer(node, graph):
             source = node.input[0]
             _round_weights(node, graph, observed[source], grids[source][0], whole_bias=not tensorrt)
@@ -89,10 +96,9 @@ def to_int8(model: ModelProto, batches: Iterable[Sequence[Tensor]], tensorrt: bo
                 rounded[name] = graph.add("DequantizeLinear", graph.add("QuantizeLinear", name, *grid), *grid)
             node.input[place] = rounded.get(name, name)
         graph.nodes.append(node)
-    graph.finish()
 
 
-def _is_layer(node: NodeProto, graph: Rewrite) -> bool:
+def _is_layer(node: NodeProto, graph: Graph) -> bool:
     if node.op_type not in ("Conv", "MatMul") or not all(name in graph.constants for name in node.input[1:]):
         return False
     shape = graph.constants[node.input[1]].dims
@@ -101,8 +107,8 @@ def _is_layer(node: NodeProto, graph: Rewrite) -> bool:
     return len(shape) == 4 and shape[1] * attribute(node, "group", 1) > 3  # not the one that reads pixels
 
 
-def _observe(model: ModelProto, batches: Iterable[Sequence[Tensor]], observed: dict[str, Observed]) -> None:
-    session, generator = Session(model.SerializeToString(), inner=observed), torch.Generator().manual_seed(0)
+def _observe(graph: Graph, batches: Iterable[Sequence[Tensor]], observed: dict[str, Observed]) -> None:
+    session, generator = Session(graph.serialized(), inner=observed), torch.Generator().manual_seed(0)
     for batch in batches:
         tensors = session(*batch)
         for name, seen in observed.items():
@@ -110,7 +116,7 @@ def _observe(model: ModelProto, batches: Iterable[Sequence[Tensor]], observed: d
 
 
 def _round_weights(
-    node: NodeProto, graph: Rewrite, seen: Observed, input_scale: np.float32, whole_bias: bool
+    node: NodeProto, graph: Graph, seen: Observed, input_scale: np.float32, whole_bias: bool
 ) -> None:
     """Give the layer int8 weights with a scale for each output channel, and its corrected bias."""
     weight, convolution = graph.array(node.input[1]), node.op_type == "Conv"

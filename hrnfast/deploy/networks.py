@@ -34,7 +34,12 @@ def run_networks(model: Method, device: torch.device, half: bool) -> tuple[Netwo
     def scores(inputs: Tensor) -> Tensor:
         return fast.score(features(inputs))
 
-    return (Replay(scores, device), Replay(features, device)) if on_gpu else (scores, features)
+    if not on_gpu:
+        return scores, features
+    replayed = Replay(features, device)
+    if not model.traceable:
+        return lambda inputs: fast.score(replayed(inputs)), replayed
+    return Replay(scores, device), replayed
 
 
 def bundle_network(bundle: Path, manifest: Manifest, device: torch.device) -> Network:

@@ -136,7 +136,14 @@ def decode(
 
 
 def topk(
-    scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, k: int, rank: int, temperature: float
+    scores: Tensor,
+    plan: Plan,
+    kind: str,
+    allow: Tensor | None,
+    k: int,
+    rank: int,
+    temperature: float,
+    exporting: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """A rank of -1 means the classes."""
     plan = plan.to(scores.device)
@@ -147,8 +154,12 @@ def topk(
     else:
         keys = torch.where(plan.rank_of == rank, passes.subtree_reduce(ends, plan, LOGSUMEXP), -math.inf)
     count = keys.shape[1]
-    keys = torch.nn.functional.pad(keys, (0, k - count), value=-math.inf) if k > count else keys
-    if torch.onnx.is_in_onnx_export():  # ONNX's TopK gives ties to the lowest index; torch's does not
+    if k > count:
+        blank = torch.full_like(keys[:, :1], -math.inf)
+        keys = torch.cat([keys, blank.index_select(1, plan.order.new_zeros(k - count))], 1)
+    if (
+        exporting or torch.onnx.is_in_onnx_export()
+    ):  # ONNX's TopK gives ties to the lowest index; torch's does not
         keys, best = keys.topk(k)
     else:
         keys, best = (part[:, :k] for part in keys.sort(dim=1, descending=True, stable=True))

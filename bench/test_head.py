@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from bench.trees import tree
 from hrnfast import Taxonomy, TreeHead, tree_loss
 from hrnfast.head import RowAdam
+from hrnfast.head.layout import layout_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
@@ -51,8 +52,7 @@ def peak_bytes(call, device):
 
 def memory(step, head, features):
     """Peak memory beyond the weight gradient, beside what the scores and their gradient would take."""
-    with torch.no_grad():  # builds the tables, which stay
-        head.loss(features[:1], torch.zeros(1, dtype=torch.int64, device=features.device))
+    layout_of(head.taxonomy, features.device).columns(head.kind)  # these tables are built once, and stay
     extra = peak_bytes(step, features.device.type) - head.weight.nbytes * (not head.sparse)
     scores = 2 * len(features) * head.out_features * features.element_size()
     return {"extra_mb": round(extra / MB, 1), "scores_mb": round(scores / MB, 1)}
@@ -75,14 +75,15 @@ def test_loss(race, millions, name, width, kind, device):
     if device == "cuda":
         losses["linear + cross_entropy"] = lambda: F.cross_entropy(head(features), target)
     baselines = {peer: stepper(loss, head, features) for peer, loss in losses.items()}
-    race(
-        ours,
-        baselines,
-        device,
-        rounds=7 if device == "cuda" else 1,
-        rows=rows,
-        **memory(ours, head, features),
-    )
+    if device == "cuda":
+        ours()  # cuBLAS makes its workspaces
+    used = {}
+
+    def measured():
+        """The warm-up call doubles as the one whose memory is read: a call can take 20 s."""
+        return ours() if used else used.update(memory(ours, head, features))
+
+    race(measured, baselines, device, rounds=7 if device == "cuda" else 1, rows=rows, memory=used)
 
 
 OPTIMIZERS = {
@@ -124,4 +125,4 @@ def test_growth(race, nodes, device):
     ours = stepper(lambda: head.loss(features, target), head, features)
     unfused = stepper(lambda: tree_loss(head(features), target, head.taxonomy), head, features)
     baselines = {"linear + tree_loss": unfused} if nodes <= 10**6 or device == "cuda" else {}
-    race(ours, baselines, device, rounds=3 if baselines else 1, **memory(ours, head, features))
+    race(ours, baselines, device, rounds=3 if baselines else 1, memory=memory(ours, head, features))

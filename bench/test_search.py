@@ -14,12 +14,13 @@ import torch
 from bench.trees import tree
 from hrnfast import Taxonomy, TreeHead, decode, topk
 from hrnfast.head.layout import CLASSES, LEAVES, ancestors, layout_of
+from hrnfast.head.products import linear
 from hrnfast.head.search import best_first
 
 CACHE = Path(os.environ.get("HRNFAST_HEADS", Path(__file__).parents[1] / ".cache" / "heads"))  # 1 GB
 ZIPF = 1.15
 NOISE = {("inat21", 256): 7.0, ("inat21", 1024): 14.0}  # or else 2: dense accuracy is then 60 to 80%
-STEPS, BATCH, QUERIES = 50, 2048, 256
+STEPS, BATCH, QUERIES, TIMED = 50, 2048, 256, 64
 
 
 class Samples:
@@ -84,16 +85,17 @@ QUESTIONS = {"best": (CLASSES, 1, None), "top5": (CLASSES, 5, None), "threshold"
     ],
 )
 def test_search(race, name, width, state, question):
-    """One query a call; the times are for all queries."""
+    """One query a call; the times are for all the timed queries together."""
     head, features, target = head_and_queries(name, width, state == "trained", "cpu")
     tax, (rank, k, threshold) = head.taxonomy, QUESTIONS[question]
-    features = features[: QUERIES if state == "trained" else 16]
+    features = features[: QUERIES if state == "trained" else 8]
 
     def search(x):
         return head.topk(x, k) if k > 1 else head.decode(x, threshold)
 
-    def dense(x):
-        return topk(head(x), tax, k, head.kind) if k > 1 else decode(head(x), tax, head.kind, threshold)
+    def dense(x, layer=torch.nn.functional.linear):
+        scores = layer(x, head.weight, head.bias)
+        return topk(scores, tax, k, head.kind) if k > 1 else decode(scores, tax, head.kind, threshold)
 
     rows = features.split(1)
     expected = torch.cat([dense(chunk).node for chunk in features.split(64)])
@@ -104,7 +106,13 @@ def test_search(race, name, width, state, question):
     notes = {"queries": len(rows), "scored_mean": int(scored.float().mean()), "scored_max": int(scored.max())}
     if question == "best":
         notes["accuracy"] = round((expected == target[: len(rows)]).float().mean().item(), 3)
-    race(lambda: [search(x) for x in rows], {"dense": lambda: [dense(x) for x in rows]}, rounds=1, **notes)
+    timed = rows[:TIMED]
+    baselines = {
+        "dense": lambda: [dense(x) for x in timed],
+        "dense on oneDNN": lambda: [dense(x, linear) for x in timed],
+    }
+    rounds = 1 if len(tax) > 10**5 else 5
+    race(lambda: [search(x) for x in timed], baselines, rounds=rounds, timed=len(timed), **notes)
 
 
 @pytest.mark.cuda

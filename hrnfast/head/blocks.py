@@ -10,16 +10,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.head.layout import Tiles
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`. Large float32 products go to oneDNN, which on AMD processors is twice as fast as MKL."""
-    # oneDNN generates code for each new shape, which only a large block repays.
-    large = min(*a.shape, b.shape[1]) >= 128
-    onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if large and onednn and a.is_cpu and a.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    return a @ b
+from hrnfast.head.products import linear
 
 
 def _shift(peak: Tensor) -> Tensor:
@@ -49,7 +40,7 @@ def _sides(bounds: Tensor, start: int, width: int) -> tuple[Tensor, Tensor, Tens
 def add_totals(
     totals: Tensor, x: Tensor, w: Tensor, bias: Tensor, spread: Tensor | None, bounds: Tensor, start: int
 ) -> None:
-    scores = matmul(x, w.T).add_(bias)
+    scores = linear(x, w, bias)
     if spread is not None:
         finite = scores if bias.isfinite().all() else scores.masked_fill(spread == 0, 0)
         totals[0, :, 2] += finite @ spread
@@ -72,7 +63,7 @@ def score_gradient(
     start: int,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    scores = matmul(x, w.T).add_(bias)
+    scores = linear(x, w, bias)
     side, mixed, inside, outside = _sides(bounds, start, len(w))
     kept, shift = scores[mixed], _shift(totals)
     gradient = scores.sub_(shift.gather(1, side)).exp_().mul_(upstream.gather(1, side))

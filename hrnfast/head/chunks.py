@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hrnfast.head.products import linear, matmul
 from hrnfast.head.schedule import allowance
 
 RowLoss = Callable[[Tensor, slice], Tensor]
@@ -25,7 +25,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.save_for_backward(features, weight, bias)
         ctx.loss, ctx.chunks = loss, row_chunks(len(features), len(weight), copies=3)
         with torch.autocast(features.device.type, enabled=False):
-            return torch.cat([loss(F.linear(features[rows], weight, bias), rows) for rows in ctx.chunks])
+            return torch.cat([loss(linear(features[rows], weight, bias), rows) for rows in ctx.chunks])
 
     @staticmethod
     @once_differentiable
@@ -35,10 +35,10 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
         with torch.autocast(features.device.type, enabled=False):
             for rows in ctx.chunks:
-                scores = F.linear(features[rows], weight, bias).requires_grad_()
+                scores = linear(features[rows], weight, bias).requires_grad_()
                 with torch.enable_grad():
                     (gradient,) = torch.autograd.grad(ctx.loss(scores, rows), scores, upstream[rows])
-                grad_features[rows] = gradient @ weight
+                grad_features[rows] = matmul(gradient, weight)
                 grad_weight.addmm_(gradient.T, features[rows])
                 grad_bias += gradient.sum(0)
         return grad_features, grad_weight, None if bias is None else grad_bias, None
@@ -63,7 +63,7 @@ def chunked_answers(
     """`answer(scores, allow)` over all rows, joined."""
     parts = [
         answer(
-            F.linear(features[rows], weight, bias),
+            linear(features[rows], weight, bias),
             allow if allow is None or allow.dim() == 1 else allow[rows],
         )
         for rows in row_chunks(len(features), len(weight), copies=1)

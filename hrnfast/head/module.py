@@ -9,6 +9,7 @@ from hrnfast.head.checks import check_layer, check_sparse, checked_topk, layer_s
 from hrnfast.head.chunks import chunked_answers
 from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.loss import linear_tree_loss
+from hrnfast.head.products import is_traced
 from hrnfast.head.search import MAX_BEAM, SEARCHES, Found, beam_topk, best_first
 from hrnfast.ops.checks import checked_allow
 from hrnfast.ops.module import TreeModule
@@ -145,9 +146,8 @@ class TreeHead(TreeModule):
         temperature: float,
     ) -> Found | None:
         """None where scoring every node is the only way, or the faster one."""
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
         if (
-            traced
+            is_traced()
             or not features.is_cpu
             or self.weight.dtype not in SEARCHES
             or not self._searchable(allow, rank)

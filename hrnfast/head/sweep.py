@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from hrnfast.head import blocks
 from hrnfast.head.layout import Tiles, inverse
+from hrnfast.head.products import add_product, matmul
 from hrnfast.head.schedule import MB, TILE, Panel
 
 
@@ -67,15 +68,6 @@ def _planes(sweep: Sweep, device: torch.device) -> int:
     programs = 2 * torch.cuda.get_device_properties(device).multi_processor_count
     row_tiles = -(-min(panel.height for panel in sweep.panels) // TILE)
     return max(1, min(programs // row_tiles, (1 << 19) // len(sweep.bounds)))
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.is_cpu:
-        total += blocks.matmul(a, b)
-    elif total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
 
 
 def _new_rows(weight: Tensor, count: int) -> Tensor:
@@ -180,11 +172,11 @@ def _gradients(
             if grad_features is not None and sweep.rows is not None:
                 grad_features.index_add_(0, sweep.rows[block], (gradient @ w.to(dtype)).to(exact))
             elif grad_features is not None:
-                _add_product(grad_features[block], gradient, w.to(dtype))
+                add_product(grad_features[block], gradient, w.to(dtype))
             if grad_w is not None:
-                _add_product(grad_w, gradient.T, x.to(dtype))
+                add_product(grad_w, gradient.T, x.to(dtype))
             elif for_weight:
-                grad_w = blocks.matmul(gradient.T, x.to(dtype))
+                grad_w = matmul(gradient.T, x.to(dtype))
             del gradient, sums  # before the next block is allocated
         del w
         if grad_weight is not None and grad_w is not None:

@@ -6,6 +6,7 @@ import torch
 from hrnfast import Taxonomy
 from hrnfast.head import module
 from hrnfast.head.layout import CLASSES, LEAVES, layout_of
+from hrnfast.head.products import linear
 from hrnfast.head.search import best_first
 from tests.head.layers import random_head
 from tests.ops.samples import close, every_kind, random_tree
@@ -108,3 +109,14 @@ def test_bad_arguments():
         head.topk(features, 3, beam=2)
     with pytest.raises(ValueError, match="conditional"):
         random_head(head.taxonomy, "hrn", 2)[0].topk(features, 1, beam=2)
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed", "strided"])
+def test_large_products_read_any_strides(layout):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(130, 260), torch.randn(140, 260), torch.randn(140)
+    if layout == "transposed":
+        x, weight = x.T.contiguous().T, weight.T.contiguous().T
+    elif layout == "strided":
+        x, weight = x[:, ::2], weight[:, 1::2]
+    close(linear(x, weight, bias), x.double() @ weight.double().T + bias, 1e-4)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hrnfast import Taxonomy, marginals
+from hrnfast import Taxonomy, carry, marginals
 from hrnfast.models import method_class
 from hrnfast.models.methods import METHODS
 from hrnfast.models.methods.b_cnn import level_weights
@@ -159,3 +159,12 @@ def test_standardising_fills_gaps_and_survives_constant_columns():
     torch.testing.assert_close(
         standardise(features), 1.5**0.5 * torch.tensor([[-1.0, 0, 0], [0, 0, 0], [1, 0, 0]])
     )
+
+
+@pytest.mark.parametrize("name", ["c-hmcnn", "hmcn", "chang", "b-cnn"])
+def test_kept_nodes_keep_their_outputs_in_a_new_taxonomy(name):
+    old = Taxonomy.from_paths([("a", "x"), ("a", "y"), ("b", "z")])
+    new = Taxonomy.from_paths([("b", "w"), ("b", "z"), ("a", "y"), ("a", "x")])
+    model, inputs = small(name, old)
+    carried, _ = carry(model.eval(), new)
+    torch.testing.assert_close(carried.logits(inputs)[:, [3, 2, 1, 5, 4]], model.logits(inputs))

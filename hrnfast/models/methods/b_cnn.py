@@ -77,6 +77,9 @@ class BCNN(PerNode):
     def cam_layers(self) -> list[nn.Module]:
         return [self.blocks[tap] for tap in self.taps]
 
+    def node_rows(self) -> dict[str, Tensor]:
+        return self.levels.rows("branches.{}.8")
+
     def schedule(self, frozen: bool) -> Schedule:
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True, fused=True)
         return Schedule(epochs=60, batch_size=128, lr=3e-3, optimizer=sgd, decay=_decay, flip=False)

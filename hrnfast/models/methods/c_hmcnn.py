@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hrnfast.models.method import Backbone, Schedule
-from hrnfast.models.methods.levels import lineages, membership
+from hrnfast.models.methods.levels import lineages, membership, rows_of
 from hrnfast.models.methods.per_node import LabelSets
 from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy
@@ -91,6 +91,9 @@ class CHMCNN(LabelSets):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         return max_constraint_loss(self.unconstrained(features), target, self.taxonomy, self.complete)
+
+    def node_rows(self) -> dict[str, Tensor]:
+        return rows_of("output", torch.arange(len(self.taxonomy)))
 
     def schedule(self, frozen: bool) -> Schedule:
         adam = partial(torch.optim.Adam, weight_decay=1e-5, fused=True)

@@ -51,6 +51,9 @@ class Chang(PerNode):
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         return self.levels.cross_entropies(self.logits(features), *membership(target, self.taxonomy)).sum()
 
+    def node_rows(self) -> dict[str, Tensor]:
+        return self.levels.rows("outputs.{}")
+
     def schedule(self, frozen: bool) -> Schedule:
         sgd = partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4, fused=True)
         return Schedule(epochs=40 if frozen else 100, batch_size=64, lr=0.1, optimizer=sgd, shift=4)

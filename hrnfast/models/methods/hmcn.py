@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hrnfast.models.method import Backbone, Schedule
-from hrnfast.models.methods.levels import Levels, membership
+from hrnfast.models.methods.levels import Levels, membership, rows_of
 from hrnfast.models.methods.per_node import LabelSets, logit
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -72,6 +72,9 @@ class HMCN(LabelSets):
         p = logits.sigmoid().mean(0)
         excess = (p - p.index_select(1, parents.clamp_min(0))).relu().where(parents >= 0, 0)
         return (entropy + self.violation * excess.square()).mean()
+
+    def node_rows(self) -> dict[str, Tensor]:
+        return self.levels.rows("local.{}.2") | rows_of("output", torch.arange(len(self.taxonomy)))
 
     def schedule(self, frozen: bool) -> Schedule:
         return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=partial(torch.optim.Adam, fused=True))

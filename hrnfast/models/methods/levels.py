@@ -40,6 +40,11 @@ def membership(target: Tensor, taxonomy: Taxonomy, complete: bool = False) -> tu
     return member, (member | outside) & (paths[..., 0] >= 0).any(1, keepdim=True)
 
 
+def rows_of(layer: str, nodes: Tensor) -> dict[str, Tensor]:
+    """`Method.node_rows` of one linear layer."""
+    return {f"{layer}.weight": nodes, f"{layer}.bias": nodes}
+
+
 class Levels(nn.Module):
     """Moves between [B, N] tensors in node order and one tensor for each depth, coarse to fine."""
 
@@ -60,6 +65,15 @@ class Levels(nn.Module):
 
     def join(self, levels: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(levels), 1).index_select(1, self.position)
+
+    def rows(self, layer: str) -> dict[str, Tensor]:
+        """`Method.node_rows` of the output layers, whose names are `layer` with a depth for its {}."""
+        nodes = self.order.cpu().split(self.sizes)
+        return {
+            key: ids
+            for depth, ids in enumerate(nodes)
+            for key, ids in rows_of(layer.format(depth), ids).items()
+        }
 
     def log_softmax(self, logits: Tensor) -> list[Tensor]:
         """Within each level. Below a leaf, a last column with logit 0 stands for "the path has ended"."""

@@ -15,6 +15,7 @@ from pytest import approx
 
 import hrnfast
 from hrnfast import runs
+from hrnfast.calibration import calibrate
 from hrnfast.images import Preprocessing
 from hrnfast.metrics import score
 from hrnfast.models import method_class
@@ -122,7 +123,7 @@ def test_bad_images_and_blank_rows_are_counted_and_shift_no_label(command, photo
 
 def test_training_rows_are_not_scored_by_default(command, photos):
     folder, rows = photos
-    splits = ["train"] * 7 + ["val"] * 3 + ["Test"] * 2
+    splits = ["train"] * 7 + ["val"] * 3 + ["Test", "testing"]
     rows = [[*row, split] for row, split in zip(rows, splits)]
     for count, options, expected in (12, (), 2), (10, (), 3), (12, ("--split", "all"), 12):
         labels = write(folder / "split.csv", ["path", *RANKS, "split"], rows[:count])
@@ -132,6 +133,9 @@ def test_training_rows_are_not_scored_by_default(command, photos):
         )
     result = command("evaluate", folder / "run", write(labels, ["path", *RANKS, "split"], rows[:7]))
     assert result.code == 1 and "['train', 'all']" in result.err
+    rows[-1][-1] = "test."
+    result = command("evaluate", folder / "run", write(labels, ["path", *RANKS, "split"], rows))
+    assert result.code == 1 and "line 13: split 'test.'" in result.err
 
 
 def test_the_report_stands_alone_and_keeps_names_as_text(command, photos):
@@ -200,7 +204,28 @@ def test_label_sets(command, photos, tmp_path, name):
     assert all(figure in Page(tmp_path / "report.html").text for figure in ("C-P", "O-F1", "mAP"))
 
 
-def test_missing_inputs_are_named(command, table, tmp_path):
+def test_a_requested_accuracy_is_reached_by_a_run_and_by_its_bundle(command, table, tmp_path):
+    features, _, (run, labels, *options) = table
+    model = save(run)
+    scores = model(features).detach()
+    target = torch.multinomial(hrnfast.marginals(3 * scores, TREE)[:, :4], 1)[:, 0]
+    model.calibration = calibrate(scores, target, TREE).to_dict()
+    runs.save(model, run)
+    write(labels, RANKS, [PATHS[node] for node in target])
+    assert command("export", run, "-o", tmp_path / "bundle").code == 0
+    ours, exported = (
+        json.loads(command("evaluate", source, labels, *options, "--json", "--accuracy", 0.9).out)
+        for source in (run, tmp_path / "bundle")
+    )
+    assert ours["correct"] == approx(0.9, abs=0.03) and 0 < ours["specificity"] < 1
+    for key in "correct", "specificity", "auprc", "threshold":
+        assert exported[key] == approx(ours[key], abs=1e-4)
+
+
+def test_what_does_not_fit_the_model_is_named(command, table, photos, tmp_path):
+    assert "reads images" in command("evaluate", photos[0] / "run", *table[2][1:]).err
+    save(tmp_path / "sets", "hmcn", multi_label=True)
+    assert "no threshold" in command("evaluate", tmp_path / "sets", *table[2][1:], "--threshold", 0.9).err
     save(tmp_path / "run")
     assert "--features" in command("evaluate", *table[2][:2]).err
     assert "calibrated" in command("evaluate", *table[2], "--accuracy", 0.95).err
@@ -221,3 +246,20 @@ for step in range(200):
 """
     early, late = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert late - early < 20_000  # kB; the marginals alone would take 215,000
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "sets"), [("chang", False), ("flat", False), ("flat", True), ("hmcn", True)]
+)
+def test_the_gpu_gives_the_same_evaluation(command, table, tmp_path, name, sets):
+    _, target, (run, labels, *options) = table
+    save(run, name, multi_label=name == "hmcn")
+    if sets:
+        write(labels, ["labels"], [[f"{PATHS[node][2]};B"] for node in target])
+    options += ["--json", "--report", tmp_path / "report.html"]
+    cpu, cuda = (
+        json.loads(command("evaluate", run, labels, *options, "--device", d).out) for d in ("cpu", "cuda")
+    )
+    for key in "accuracy", "auprc", "hierarchical":
+        assert cuda[key] == approx(cpu[key], abs=0.01)

@@ -93,3 +93,14 @@ def test_a_model_without_images_is_refused():
     model = method_class("hrn")(TREE, 8).eval()
     with pytest.raises(ValueError, match="precomputed features"):
         Explanation(model, torch.zeros(1, 3, 8, 8, dtype=torch.uint8))
+
+
+@pytest.mark.cuda
+def test_the_gpu_draws_the_same_maps(tmp_path):
+    model, images, nodes = image_model("hrn"), torch.randn(2, 3, 64, 64), torch.tensor([[3, 0], [4, 2]])
+    expected = GradCam(model, images).heat(nodes)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        heat = GradCam(model.cuda(), images.cuda()).heat(nodes)
+    torch.testing.assert_close(heat.cpu(), expected, atol=0.01, rtol=0)
+    Explanation(model, torch.zeros(1, 3, 32, 32, dtype=torch.uint8)).save([{0: 0.5}], [tmp_path / "why.png"])
+    assert (tmp_path / "why.png").exists()

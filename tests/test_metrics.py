@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from hiclass import metrics as hiclass
 from pytest import approx
 from sklearn import metrics as sklearn
 
@@ -16,6 +15,11 @@ SMALL = Taxonomy.from_paths(
 )
 # Every name is unique, as hiclass needs.
 EVEN = Taxonomy.from_paths([(f"o{i % 3}", f"f{i % 9}", f"s{i}") for i in range(40)], RANKS)
+
+
+@pytest.fixture
+def hiclass():
+    return pytest.importorskip("hiclass.metrics")
 
 
 def nodes(*paths):
@@ -139,7 +143,7 @@ def test_ranks_and_auprc_equal_scikit_learn():
 
 
 @pytest.mark.parametrize("threshold", [None, 0.8])
-def test_hierarchical_figures_equal_hiclass(threshold):
+def test_hierarchical_figures_equal_hiclass(hiclass, threshold):
     scores, target = noisy()
     pair = [
         np.array([(*(EVEN.path(node) if node >= 0 else ()), "", "", "")[:3] for node in each.tolist()])
@@ -174,7 +178,7 @@ def test_map_holds_when_most_scores_no_longer_fit(monkeypatch, ties):
     scores = (torch.randn(truth.shape, generator=generator) + 2 * truth).sigmoid()
     scores = scores.round(decimals=1) if ties else scores
     mean = ranking.MeanAveragePrecision(40)
-    for part in zip(*(each.split(64) for each in (scores, truth, unknown))):
+    for part in zip(*(each.split(64) for each in (scores.masked_fill(unknown, ranking.UNKNOWN), truth))):
         mean.update(*part)
         assert sum(map(len, mean._scores)) <= 200
     columns = zip(truth.T, scores.T, ~unknown.T)
@@ -245,7 +249,7 @@ def test_bad_input_is_refused_and_leaves_the_sums_alone():
     assert metrics.compute() == TreeMetrics(EVEN).compute()
 
 
-def test_label_sets_equal_scikit_learn_and_hiclass():
+def test_label_sets_equal_scikit_learn_and_hiclass(hiclass):
     generator = torch.Generator().manual_seed(0)
     target = torch.randint(40, [300, 3], generator=generator)
     target[::2, 2] = -1

@@ -57,9 +57,9 @@ class MeanAveragePrecision:
         self._floor = torch.full([columns], UNKNOWN, device=device)  # scores at or below it are binned
         self._behind: _Histogram | None = None
 
-    def update(self, scores: Tensor, truth: Tensor, unknown: Tensor) -> None:
-        """All three are [B, columns]."""
-        self._scores.append(scores.float().masked_fill(unknown, UNKNOWN))
+    def update(self, scores: Tensor, truth: Tensor) -> None:
+        """Both are [B, columns], and are kept. A score of UNKNOWN leaves its entry out."""
+        self._scores.append(scores.float())
         self._truth.append(truth)
         self._rows += len(scores)
         if self._rows > 2 * self._leaders:

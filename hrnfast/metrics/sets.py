@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.metrics.counts import harmonic_mean, macro, macro_by_rank, pooled, ratio
-from hrnfast.metrics.ranking import AveragePrecision, MeanAveragePrecision
+from hrnfast.metrics.ranking import UNKNOWN, AveragePrecision, MeanAveragePrecision
 from hrnfast.ops import path_sum, subtree_max
 from hrnfast.taxonomy.relations import Relations
 
@@ -54,31 +54,34 @@ class LabelSetMetrics:
                 )
         if chosen.dtype != torch.bool:
             raise TypeError(f"chosen must be a bool mask, not {chosen.dtype}")
-        kept = labelled.any(1)
-        truth, chosen = self._with_ancestors(labelled[kept]), chosen.to(kept.device)[kept]
-        unknown = torch.zeros_like(truth) if self.complete else self._below_coarse_labels(truth)
+        chosen, scores = chosen.to(labelled.device), None if scores is None else scores.to(labelled.device)
+        if not (kept := labelled.any(1)).all():
+            return self.update(chosen[kept], labelled[kept], None if scores is None else scores[kept])
+        truth, closed = self._with_ancestors(labelled), self._with_ancestors(chosen)
+        # Sets are small beside the tree, so they are counted from their members and not from the masks.
+        labels, added = truth.nonzero(as_tuple=True), (closed ^ chosen).nonzero()[:, 0]
+        unknown = None if self.complete else self._below_coarse_labels(truth, *labels)
         if scores is not None:
-            scores, classes = scores.to(kept.device)[kept], self._classes
-            self._pooled_ranking.update(scores, truth, unknown)
-            self._class_ranking.update(scores[:, classes], truth[:, classes], unknown[:, classes])
+            self._pooled_ranking.update(scores, labels, unknown)
+            known_scores = scores if unknown is None else scores.masked_fill(unknown, UNKNOWN)
+            self._class_ranking.update(known_scores[:, self._classes], truth[:, self._classes])
+        if unknown is not None:
+            chosen, closed = chosen & ~unknown, closed & ~unknown
 
-        closed = self._with_ancestors(chosen)
-        consistent = (closed == chosen).all(1)
-        chosen, closed = chosen & ~unknown, closed & ~unknown
-        self._counts += torch.stack([chosen & truth, chosen, truth]).sum(1)
-        wrong = chosen != truth
-        differs, scored = self._any_by_rank(wrong), self._any_by_rank(truth)
+        answers, wrong = chosen.nonzero(as_tuple=True), (chosen ^ truth).nonzero(as_tuple=True)
+        for counts, nodes in zip(self._counts, (labels[1][chosen[labels]], answers[1], labels[1])):
+            counts += nodes.bincount(minlength=len(counts))
+        differs, scored = self._ranks_of(len(truth), *wrong), self._ranks_of(len(truth), *labels)
         self._ranks += torch.stack([scored & ~differs, scored]).sum(1)
-        sums = {
-            "count": kept,
-            "hits": closed & truth,
-            "claims": closed,
-            "labels": truth,
-            "exact": (closed == truth).all(1),
-            "consistent": consistent,
-        }
-        self._totals.update({name: int(values.count_nonzero()) for name, values in sums.items()})
-        return wrong.count_nonzero(1)
+        self._totals.update(
+            count=len(truth),
+            hits=int(closed[labels].sum()),
+            claims=int(closed.count_nonzero()),
+            labels=len(labels[0]),
+            exact=len(truth) - int((closed ^ truth).any(1).sum()),
+            consistent=len(truth) - len(added.unique()),
+        )
+        return wrong[0].bincount(minlength=len(truth))
 
     def as_mask(self, target: Tensor) -> Tensor:
         """bool [B, N] for labels in any of the forms that `update` takes."""
@@ -91,15 +94,16 @@ class LabelSetMetrics:
     def _with_ancestors(self, mask: Tensor) -> Tensor:
         return subtree_max(mask.float(), self.taxonomy.plan) > 0
 
-    def _below_coarse_labels(self, truth: Tensor) -> Tensor:
-        rows, nodes = truth.nonzero(as_tuple=True)
-        ends = torch.nn.functional.pad(truth.float(), (0, 1))
-        ends[rows, self._tree.parents[nodes]] = 0
-        return (path_sum(ends[:, :-1], self.taxonomy.plan) > 0) & ~truth
+    def _below_coarse_labels(self, truth: Tensor, rows: Tensor, nodes: Tensor) -> Tensor | None:
+        ends = torch.nn.functional.pad(truth, (0, 1))
+        ends[rows, self._tree.parents[nodes]] = False
+        if self._tree.is_leaf[nodes[ends[rows, nodes]]].all():
+            return None
+        return (path_sum(ends[:, :-1].float(), self.taxonomy.plan) > 0) & ~truth
 
-    def _any_by_rank(self, mask: Tensor) -> Tensor:
-        rows, nodes = mask.nonzero(as_tuple=True)
-        found = mask.new_zeros(len(mask), self._tree.ranks + 1)
+    def _ranks_of(self, count: int, rows: Tensor, nodes: Tensor) -> Tensor:
+        """bool [count, R]: the ranks at which each row has a node."""
+        found = rows.new_zeros(count, self._tree.ranks + 1, dtype=torch.bool)
         found[rows, self._tree.rank_of[nodes]] = True
         return found[:, :-1]
 

@@ -38,7 +38,7 @@ def evaluate(
         labels: a label file or class folders.
         split: the rows to take if the file has a `split` column, or "all". The default is the test
             rows or, with none, the validation rows.
-        features: a .npy file with a row for each row of ``labels``, in place of the images.
+        features: a .npy file with a row for each row of ``labels``, for a model that was trained on such.
         report: where to write the HTML page.
         on_error: called with (path, error) for an unreadable image, which is left out. None raises.
     """
@@ -74,27 +74,36 @@ def evaluate(
 
 def _choose_split(samples: Labels, split: str | None) -> tuple[Labels, str | None]:
     """A file that also lists training rows must not be scored whole by accident."""
-    present = sorted(set(samples.splits))
-    if split == "all" or (split is None and present == [""]):
+    if split == "all" or (split is None and not any(samples.splits)):
         return samples, None
+    role = {name: role for role, names in SPLITS.items() for name in names}
+    roles = [role.get(name, name) for name in samples.splits]
+    choices = f"choose --split among {[*sorted(set(filter(None, samples.splits))), 'all']}"
     if split is None:
-        split = next((name for name in (*SPLITS["test"], *SPLITS["validation"]) if name in present), "test")
-    if (split := split.lower()) not in present:
-        raise ValueError(f"no row is in the split {split!r}: choose among {[*filter(None, present), 'all']}")
-    return samples.select(row for row, name in enumerate(samples.splits) if name == split), split
+        for name, line in zip(roles, samples.lines):
+            if name not in SPLITS:  # it may be a misspelt "test"
+                raise ValueError(
+                    f"line {line}: split {name!r} is not train, val or test: fix it, or {choices}"
+                )
+        split = "validation" if "validation" in roles and "test" not in roles else "test"
+    if (split := role.get(split.lower(), split.lower())) not in roles:
+        raise ValueError(f"no row is in the split {split!r}: {choices}")
+    return samples.select(row for row, name in enumerate(roles) if name == split), split
 
 
 def _batches(
     predictor: Predictor, samples: Labels, features: File | None, on_error: OnError | None
 ) -> Iterator[tuple[list[int], Sequence[Path | str], Tensor]]:
     """Positions in ``samples``, what to call each sample, and the model's inputs."""
-    if features is not None:
+    if predictor.preprocessing is None:
+        if features is None:
+            raise ValueError("this model was trained on precomputed features: give --features FILE.npy")
         table = Examples.of(samples, features).inputs
         for rows in torch.arange(len(samples)).split(predictor.batch_size):
-            yield rows.tolist(), [f"line {samples.lines[row]}" for row in rows], table[rows]
-    elif predictor.preprocessing is None or not samples.paths:
-        cause = "the labels have no `path` column" if predictor.preprocessing else "the model reads no images"
-        raise ValueError(f"{cause}: give precomputed features (--features FILE.npy)")
+            positions = rows.tolist()
+            yield positions, [f"line {samples.lines[row]}" for row in positions], table[rows]
+    elif features is not None or not samples.paths:
+        raise ValueError("this model reads images: give labels with a `path` column, and no --features")
     else:
         row_of = {path: row for row, path in enumerate(samples.paths)}
         for paths, pixels in predictor.batches(samples.paths, on_error):

@@ -75,6 +75,8 @@ class SetJudge(Judge):
         super().__init__(predictor, findings)
         self.metrics = LabelSetMetrics(self.taxonomy)
         self.decodes = self.model is None or not self.model.multi_label
+        if not self.decodes and (self.decoder.threshold or predictor.allow is not None):
+            raise ValueError("this run predicts sets of labels, which take no threshold or allow")
 
     def update(self, inputs: Tensor, labels: Tensor, names: Sequence[Path | str]) -> None:
         nodes = torch.arange(len(self.taxonomy), device=labels.device)
@@ -82,7 +84,7 @@ class SetJudge(Judge):
             prediction, scores = self.decode(self.predictor.scores(inputs))
             chosen = self.metrics.as_mask(prediction.path)
         else:
-            chosen, scores = self.model.label_set(self.predictor.features(inputs))
+            chosen, scores = self.model.label_set(self.predictor.features(inputs))  # type: ignore[operator]
         differences = self.metrics.update(chosen, labels, scores)
         if self.findings:
             answers = nodes.where(chosen, -1).topk(int(chosen.sum(1).max())).values

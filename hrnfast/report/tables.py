@@ -67,15 +67,18 @@ def overall(figures: Figures) -> list[list[str]]:
 def notes(figures: Figures) -> list[str]:
     """What the figures were measured on, and what they leave out."""
     split = f" of the {figures['split']} split" if figures["split"] else ""
-    lines = [f"{figures['count']:,} samples{split}."]
+    lines = [f"{figures['count']:,} samples{split}{', judged as label sets' if 'map' in figures else ''}."]
     if figures["temperature"] is not None:
         threshold = "none" if figures["threshold"] is None else f"{figures['threshold']:.3f}"
         lines[0] += f" Temperature {figures['temperature']:.3f}, threshold {threshold}."
-    for key, what in ("unreadable", "Images that could not be read"), ("unlabelled", "Rows with no label"):
+    for key, what in (
+        ("unreadable", "Images that could not be read"),
+        ("unlabelled", "Unlabelled rows of the file"),
+    ):
         if figures[key]:
             lines.append(f"{what}, left out: {figures[key]:,}.")
     for rank, absent in figures["left_out"].items():
         if absent["count"] and figures["support"][rank]:
             names = ", ".join(absent["names"][:3]) + (", ..." if absent["count"] > 3 else "")
-            lines.append(f"The {rank} averages leave out {absent['count']:,} that no sample has: {names}")
+            lines.append(f"The means at rank {rank} leave out {absent['count']:,} with no sample: {names}")
     return lines

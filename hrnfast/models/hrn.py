@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -32,6 +33,7 @@ class HRN(Method):
         blocks: "conv", the paper's convolutions on the trunk's maps, or "lean", one linear layer on pooled
             features. The default is "conv" if there is a trunk.
         kind: how the scores are read.
+        level_of: each node's level, if it is not to follow from the tree.
         level_width: the width of z. The default is 512, or 256 for lean blocks on a small tree.
         residual, relu: turn off the sum or the ReLU of h_l.
         sigmoid: pass the scores through a sigmoid before the loss, as the paper does. The marginals of such
@@ -53,6 +55,7 @@ class HRN(Method):
         blocks: str | None = None,
         kind: str = "hrn",
         levels: int = 8,
+        level_of: Sequence[int] | None = None,
         level_width: int | None = None,
         residual: bool = True,
         relu: bool = True,
@@ -71,7 +74,7 @@ class HRN(Method):
             raise ValueError("blocks='conv' needs a trunk and takes no prototypes: use blocks='lean'")
         if sigmoid and (kind != "hrn" or prototypes):
             raise ValueError("sigmoid=True needs kind='hrn' and takes no prototypes")
-        self.fused = is_large(taxonomy) and not sigmoid
+        self.fused = is_large(taxonomy) and not sigmoid and not any(level_of or ())
         level_width = level_width or (256 if blocks == "lean" and not self.fused else 512)
         super().__init__(
             taxonomy,
@@ -80,6 +83,7 @@ class HRN(Method):
             blocks=blocks,
             kind=kind,
             levels=levels,
+            level_of=level_of,
             level_width=level_width,
             residual=residual,
             relu=relu,
@@ -92,7 +96,12 @@ class HRN(Method):
         self.reads = "maps" if blocks == "conv" else "features"
 
         classes = taxonomy.classes.cpu()
-        self.level_of = assign_levels(taxonomy, 1 if self.fused or kind == "flat" else levels)
+        single = self.fused or kind == "flat"
+        self.level_of = assign_levels(taxonomy, 1 if single else levels)
+        if level_of is not None and not single:
+            self.level_of = torch.tensor(level_of)
+            if len(level_of) != len(taxonomy) or min(level_of) < 0 or not self.level_of.bincount().all():
+                raise ValueError("level_of needs a level for each node, and a node for each level")
         self.level_nodes = [classes]  # the nodes of each output layer's rows
         if kind != "flat":
             self.level_nodes = [*self.level_of.argsort(stable=True).split(self.level_of.bincount().tolist())]

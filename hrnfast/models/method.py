@@ -63,6 +63,7 @@ class Method(TreeModule):
     kind: str = "hrn"
     label_sets: ClassVar[bool] = False  # whether targets are [B, K] node ids, padded with -1, instead of [B]
     reads: str = "features"  # what `embed` gives: pooled "features", "maps", or the "pixels" themselves
+    traceable: ClassVar[bool] = True  # whether `score` can be exported, and replayed as a CUDA graph
     image_size: ClassVar[int] = 32  # the default of a method that reads pixels
 
     def __init__(

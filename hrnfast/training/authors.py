@@ -16,6 +16,7 @@ from hrnfast.models.trunks import brief, read_weights
 from hrnfast.taxonomy.tree import Taxonomy
 from hrnfast.training.recipes import paper_preprocessing
 
+BACKBONE = "torchvision/resnet50"
 STAGES = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 # Their keys, and ours. Their levels count from 1, and each of their convolutions is a triple of our layers.
 KEYS = {
@@ -43,7 +44,7 @@ def import_hrn(checkpoint: File | Mapping[str, Tensor], taxonomy: File | Taxonom
     if sizes != (ours := taxonomy.depths.bincount().tolist()):
         raise ValueError(f"the checkpoint's levels have {sizes} nodes, and the taxonomy's have {ours}")
     row_of = _rows(taxonomy)
-    model = HRN(taxonomy, "torchvision/resnet50", False, sigmoid=True, leaf_channel=True)
+    model = HRN(taxonomy, BACKBONE, False, sigmoid=True, leaf_channel=True)
     state |= {key: state[key][row_of[nodes]] for key, nodes in model.node_rows().items() if key in state}
     try:
         model.load_state_dict(state)

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +34,8 @@ class Folder:
         self.options, self.runtime = options, runtime
         self.writes = path is not None and runtime.main
         self.writer: Any = None
-        if self.path is None or not self.path.exists():
+        self.new = self.path is not None and not self.path.exists()
+        if self.path is None or self.new:
             return
         names = {entry.name for entry in self.path.iterdir()}
         if not names & {runs.DESCRIPTION, runs.UNFINISHED}:
@@ -46,6 +48,11 @@ class Folder:
     def work(self, name: str = "") -> Path:
         assert self.path is not None
         return self.path / runs.UNFINISHED / name
+
+    @property
+    def logs(self) -> Path:
+        assert self.path is not None
+        return self.path / LOGS
 
     def begin(self, settings: dict[str, Any]) -> bool:
         """Take the folder for a run with these ``settings``. False if that run has finished already."""
@@ -64,6 +71,8 @@ class Folder:
             self.clear()
             if not resuming:
                 self.work().mkdir(parents=True)
+                for old in self.logs.glob("events.out.tfevents.*"):
+                    old.unlink()
                 with replacing(self.work(SETTINGS)) as file:
                     file.write_text(json.dumps(settings), encoding="utf-8")
         self.runtime.barrier()
@@ -104,7 +113,7 @@ class Folder:
         """Start TensorBoard's log, hiding what an interrupted run logged after ``step``."""
         if self.writes:
             tensorboard = require("torch.utils.tensorboard", "train")
-            self.writer = tensorboard.SummaryWriter(self.path / LOGS, purge_step=step + 1)  # type: ignore[operator]
+            self.writer = tensorboard.SummaryWriter(self.logs, purge_step=step + 1)
 
     def log(self, step: int, values: dict[str, float | None]) -> None:
         for name, value in values.items():
@@ -115,6 +124,16 @@ class Folder:
         if self.writer:
             self.writer.close()
             self.writer = None
+
+    def give_up(self) -> None:
+        """After an error, leave nothing in the way of another try unless there is work to resume."""
+        if self.path is None or not self.writes or any(self.work().glob("*.pt")):
+            return
+        self.clear()
+        if self.new:
+            shutil.rmtree(self.logs, ignore_errors=True)
+            with suppress(OSError):
+                self.path.rmdir()
 
     def finish(self, model: Method, record: dict[str, Any]) -> None:
         self.runtime.barrier()

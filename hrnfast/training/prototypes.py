@@ -3,7 +3,7 @@
 A prototype is the mean of a class's samples. It starts from those that are labelled with the class. Then,
 in rounds, each coarsely labelled sample is shared among the classes under its label by its similarity to
 their prototypes, and the means are taken again. A sample is always left out of the prototype that it is
-compared with, or it would only confirm its first guess. Nothing is assumed about the sizes of the classes.
+compared with, or it would only confirm its first guess. Classes are as likely as their labels are frequent.
 """
 
 from __future__ import annotations
@@ -53,10 +53,11 @@ class Prototypes:
         vague = ~fine & (torch.searchsorted(ordered, first) < torch.searchsorted(ordered, last))
         if not refine or not vague.any():
             return
+        prior = counts.log()
         for _ in range(ROUNDS):
             for rows in self.chunks(vague.nonzero()[:, 0]):
                 under = (first[rows, None] <= places) & (places < last[rows, None])
-                logits = (self.similarity(rows) * self.factor()).masked_fill_(~under, -torch.inf)
+                logits = (self.similarity(rows) * self.factor() + prior).masked_fill_(~under, -torch.inf)
                 best, self.columns[rows] = logits.topk(self.columns.shape[1])
                 self.weights[rows] = best.softmax(1)
             self.average()

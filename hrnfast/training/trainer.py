@@ -67,8 +67,9 @@ def train(
                 return runs.load(output)
         try:
             record = Trainer(options, runtime, folder).run(model.to(runtime.device), examples, held)
-        finally:
-            folder.close_log()
+        except Exception:
+            folder.give_up()
+            raise
     folder.finish(model.to("cpu").eval(), record)
     return model
 
@@ -159,7 +160,10 @@ class Trainer:
             prototypes = self.prototypes(model, examples)
         if self.refine:
             loop.guess = partial(self.guess, model, examples, prototypes, schedule.epochs)
-        loop.run()
+        try:
+            loop.run()
+        finally:
+            self.folder.close_log()
         if isinstance(model, HRN) and blended:
             prototypes = prototypes or self.prototypes(model, examples)
             if prototypes.usable:

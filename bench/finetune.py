@@ -1,4 +1,4 @@
-"""The paper's convolutional blocks, trained end to end by each recipe: `python -m bench.finetune CUB [RUN...]`.
+"""The paper's convolutional blocks, fine-tuned by each recipe: `python -m bench.finetune CUB [RUN...]`.
 
 CUB holds train.csv and test.csv. All runs have the same trunk, batch size and number of steps. The paper's
 batch of 8 becomes 32, and its learning rates grow by the same factor.

@@ -86,7 +86,7 @@ def load(name, share):
 
 
 def figures(model, batches):
-    """Of `model` on batches of (features, target). The paper's recipe is also read its own way, rank by rank."""
+    """Of `model` on batches of (features, target). The paper's recipe is also read rank by rank."""
     taxonomy, own, parts = model.taxonomy, metrics.TreeMetrics(model.taxonomy), []
     with torch.no_grad():
         for inputs, target in batches:
@@ -115,7 +115,7 @@ def measure(study, key, data, **options):
 
 
 def tuned(recipe, share):
-    """The rates under which a baseline does best on a fifth of CUB's training images, at the nearer of 0 and 90%."""
+    """A baseline's best rates on a fifth of CUB's training images, with none or 90% relabelled."""
     if recipe == "default":
         return {}
     share = 0.0 if share < 0.5 else 0.9

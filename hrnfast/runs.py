@@ -19,7 +19,7 @@ from hrnfast.taxonomy.tree import Taxonomy
 
 VERSION = 1
 DESCRIPTION, TAXONOMY, WEIGHTS = "run.json", "taxonomy.json", "model.safetensors"
-UNFINISHED = "unfinished"  # the trainer's folder within a run, until it ends
+UNFINISHED = "training-in-progress"  # the trainer's folder within a run, until it ends
 FIELDS = ("model", "backbone", "options", "multi_label", "fingerprint", "preprocessing", "calibration")
 
 

@@ -120,8 +120,7 @@ class HRN(Method):
         self.prototypes = None
         if prototypes:
             self.prototypes = nn.Linear(self.width, len(self.order)).requires_grad_(False)
-            for tensor in self.prototypes.parameters():
-                tensor.zero_()
+            self.clear_prototypes()
 
     def hidden(self, features: Tensor) -> list[Tensor]:
         """h_l for each level."""
@@ -182,8 +181,12 @@ class HRN(Method):
             head.get_parameter("weight").mul_(share[:, None])
             head.get_parameter("bias").mul_(share)
         rows = self.class_of[nodes] if self.kind == "flat" else nodes
-        self.prototypes.weight.zero_()[rows] = weight
-        self.prototypes.bias.zero_()[rows] = bias
+        self.prototypes.weight[rows], self.prototypes.bias[rows] = weight, bias
+
+    def clear_prototypes(self) -> None:
+        assert self.prototypes is not None
+        for tensor in self.prototypes.parameters():
+            tensor.zero_()
 
     def prepare(self, features: Tensor | None, target: Tensor) -> None:
         if self.standardize is not None and features is not None:
@@ -227,7 +230,7 @@ class Flat(HRN):
         **options: Any,
     ) -> None:
         # As wide as the three lean blocks of a typical HRN together.
-        defaults = {"blocks": "lean", "kind": "flat", "level_width": 768}
+        defaults: dict[str, Any] = {"blocks": "lean", "kind": "flat", "level_width": 768}
         super().__init__(taxonomy, backbone, pretrained, **defaults | options)
 
 

@@ -85,7 +85,7 @@ class Method(TreeModule):
         else:
             self.backbone, self.width = tuple(backbone), backbone[0]
         # The trainer sets these.
-        self.preprocessing: Preprocessing | None = None
+        self.preprocessing: Preprocessing | None = self.trunk.native if self.trunk else None
         self.calibration: dict[str, Any] = {}
         self.multi_label = False  # whether it was trained on samples with several labels
         self.progress = 0.0  # the share of training done

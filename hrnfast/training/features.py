@@ -55,9 +55,9 @@ def embed_examples(
         return examples
     runtime = runtime or Runtime()
     folder = folder or Folder(None, Options(), runtime)
-    assert model.trunk is not None
-    preprocessing = model.preprocessing or model.trunk.native
-    model.to(runtime.device).eval().trunk.to(memory_format=torch.channels_last)  # type: ignore[call-overload,union-attr]
+    preprocessing = model.preprocessing
+    assert preprocessing is not None
+    model.to(runtime.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
     @torch.no_grad()
     def embed(pixels: Tensor) -> Tensor:

@@ -87,6 +87,9 @@ class Folder:
     def clear(self) -> None:
         if self.work().exists():
             self.work(SETTINGS).unlink(missing_ok=True)  # first, so that what is left is never trusted
+            for name in map(Path, (runs.DESCRIPTION, runs.TAXONOMY, runs.WEIGHTS)):
+                for half_written in self.work().parent.glob(f".{name.stem}.[0-9]*{name.suffix}"):
+                    half_written.unlink()
             shutil.rmtree(self.work())
 
     def load(self, name: str) -> Any:

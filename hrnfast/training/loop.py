@@ -70,8 +70,9 @@ class Loop:
         for step, inputs, target in runtime.track(self.batches(start), self.name, self.steps, start):
             runtime.seed(seed + step)
             model.progress = step / self.steps
+            factor = schedule.decay(model.progress)
             for group, rate in zip(optimizer.param_groups, rates):
-                group["lr"] = rate * schedule.decay(model.progress)
+                group["lr"] = rate * factor
             with runtime.autocast(mixed):
                 loss = objective(inputs, target)
             scaler.scale(loss).backward()
@@ -83,7 +84,7 @@ class Loop:
             done = step + 1
             due = folder.writes and time.monotonic() - saved_at >= folder.options.checkpoint_every
             if due or done % LOG_EVERY == 0 or done == self.steps:
-                folder.log(done, {"train/loss": _mean(losses, done), "train/lr": group["lr"]})
+                folder.log(done, {"train/loss": _mean(losses, done), "train/lr": schedule.lr * factor})
                 losses = []
             if self.validate and done % self.per_epoch == 0:
                 folder.log(done, self.validate())

@@ -37,7 +37,8 @@ class Runtime:
         if self.processes == 1:
             return module
         if self.device.type == "cuda":
-            module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+            # torch's own conversion would drop the activations that timm keeps inside its norm layers.
+            module = require("timm.layers", "train").convert_sync_batchnorm(module)
         self.accelerator.free_memory()  # it would keep every model that it ever prepared
         return self.accelerator.prepare_model(module, device_placement=False)
 

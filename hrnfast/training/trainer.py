@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,15 +17,17 @@ from hrnfast.models.hrn import HRN
 from hrnfast.models.method import Method
 from hrnfast.taxonomy.tree import Taxonomy
 from hrnfast.training import holdout, recipes
-from hrnfast.training.examples import Examples, read_splits
+from hrnfast.training.examples import Examples
 from hrnfast.training.features import decode_examples, embed_examples, infer
 from hrnfast.training.folder import Folder
 from hrnfast.training.loop import Guesses, Loop
 from hrnfast.training.options import Options
 from hrnfast.training.prototypes import Prototypes
 from hrnfast.training.runtime import Runtime
+from hrnfast.training.sources import check_samples, read_samples
 
 VALIDATION = 0.1  # the share held out where training twice would be too dear
+PLENTY = 20  # with this many samples for each that is held out, none is worth a second training
 REFINEMENTS = 3  # times that a fine-tuned trunk's features are used to guess again
 
 
@@ -56,11 +57,11 @@ def train(
     with torch.random.fork_rng(devices=[runtime.device] * (runtime.device.type == "cuda")):
         runtime.seed(options.seed)
         model = None if options.init is None else runs.load(options.init)
-        examples, held = _read(labels, taxonomy, features, validation, model)
+        examples, held = read_samples(labels, taxonomy, features, validation, model)
         if options.relabel:
             examples = examples.relabel(options.relabel, options.low_resolution)
         model = model or recipes.build(examples, options)
-        _check(model, examples, held)
+        check_samples(model, examples, held)
         if output is not None:
             digests = [x.digest() if isinstance(x, Examples) else x for x in (examples, held)]
             if not folder.begin({**options.lasting(), "data": digests}):
@@ -98,11 +99,13 @@ class Trainer:
         # A model that is trained further may have seen any of these samples.
         automatic = held is None and options.calibrate and not model.multi_label and options.init is None
         judged = []
-        if automatic and frozen:
+        if automatic and frozen and len(examples) < PLENTY * holdout.most_rows(examples):
             judged = self.cross_fit(model, examples)
-        elif automatic or isinstance(held, float):
-            rows = holdout.take(holdout.deal(examples, options.seed), held or VALIDATION * automatic)
-            examples, held = holdout.split(examples, holdout.limit(examples, rows) if automatic else rows)
+        elif automatic:
+            rows = holdout.take(holdout.deal(examples, options.seed), VALIDATION)
+            examples, held = holdout.split(examples, holdout.limit(examples, rows))
+        elif isinstance(held, float):
+            examples, held = holdout.split(examples, holdout.take(holdout.deal(examples, options.seed), held))
         validation = held if isinstance(held, Examples) and len(held) else None
         record = self.fit(model, examples, "Training", validation, logged=True)
         if validation is not None and not model.multi_label:
@@ -155,9 +158,7 @@ class Trainer:
             loop.validate = partial(self.validate, model, validation)
 
         blended = isinstance(model, HRN) and model.prototypes is not None
-        prototypes = None
-        if cached and (self.refine or blended):
-            prototypes = self.prototypes(model, examples)
+        prototypes = self.prototypes(model, examples) if cached and (self.refine or blended) else None
         if self.refine:
             loop.guess = partial(self.guess, model, examples, prototypes, schedule.epochs)
         try:
@@ -165,8 +166,8 @@ class Trainer:
         finally:
             self.folder.close_log()
         if isinstance(model, HRN) and blended:
-            prototypes = prototypes or self.prototypes(model, examples)
-            if prototypes.usable:
+            model.clear_prototypes()  # those of an earlier training, whose features may have changed
+            if prototypes and prototypes.usable:
                 model.blend(prototypes.classes, *prototypes.linear())
         return {
             "samples": len(examples),
@@ -214,55 +215,3 @@ def _figures(model: Method, scores: Tensor, target: Tensor) -> dict[str, Any]:
     taxonomy, temperature = model.taxonomy.to("cpu"), model.calibration.get("temperature", 1.0)
     figures = metrics.score(scores, target, taxonomy, model.kind, temperature)
     return {name: figures[name] for name in ("count", "accuracy", "support", "ece")}
-
-
-def _read(
-    labels: File | Examples,
-    taxonomy: File | Taxonomy | None,
-    features: Any,
-    validation: float | File | Examples | None,
-    model: Method | None,
-) -> tuple[Examples, Examples | float | None]:
-    if taxonomy is not None and not isinstance(taxonomy, Taxonomy):
-        taxonomy = Taxonomy.load(taxonomy)
-    if isinstance(labels, Examples):
-        if taxonomy is not None or features is not None:
-            raise ValueError("Examples bring their own taxonomy and features")
-        examples, marked = labels, None
-    else:
-        examples, marked = read_splits(labels, taxonomy or (model and model.taxonomy), features)
-    if validation is None:
-        return examples, marked
-    if isinstance(validation, int | float):
-        if not 0 <= validation <= 0.5:
-            raise ValueError(f"validation is a share between 0 and 0.5, or a label file; got {validation}")
-        return examples, float(validation)
-    if isinstance(validation, Examples):
-        return examples, validation
-    if examples.has_features:
-        raise ValueError("with precomputed features, mark the validation rows `val` in a `split` column")
-    return examples, Examples.read(validation, examples.taxonomy)
-
-
-def _check(model: Method, examples: Examples, held: Examples | float | None) -> None:
-    for part in (examples, held) if isinstance(held, Examples) else (examples,):
-        if part.taxonomy.fingerprint != model.taxonomy.fingerprint:
-            raise ValueError("the model and its samples have different taxonomies")
-        if part.multi_label and not model.label_sets:
-            raise ValueError(
-                f"some samples have several labels, and model {model.name!r} takes one a sample: "
-                "use c-hmcnn, hmcn, hmc-lmlp or cnn-rnn"
-            )
-        if part.has_features != examples.has_features:
-            raise ValueError("training and validation samples must both be images, or both features")
-        if part.inputs.shape[1] != model.width if part.has_features else model.preprocessing is None:
-            raise ValueError(f"the model takes features of width {model.width}")
-        if part.has_features:
-            # The methods for label sets, which come from tabular data, fill in missing values.
-            broken = (part.inputs.isinf() if model.label_sets else ~part.inputs.isfinite()).any(1).nonzero()
-            if len(broken):
-                raise ValueError(f"the features of sample {int(broken[0])} hold NaN or infinity")
-    if isinstance(held, Examples) and examples.has_files and held.has_files:
-        trained = {os.path.realpath(path) for path in examples.inputs}
-        if both := [path for path in held.inputs if os.path.realpath(path) in trained]:
-            raise ValueError(f"{len(both)} validation images are also training images, first {both[0]}")

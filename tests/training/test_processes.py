@@ -77,7 +77,7 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_model(tmp_path):
     for folder in folders:
         same_weights(hrnfast.load(folder), unbroken)
         assert hrnfast.load(folder).calibration == unbroken.calibration
-        assert not (folder / "unfinished").exists()
+        assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "unbroken"))
 
 
 def test_fine_tuning_resumes_in_the_middle_of_an_epoch(tmp_path, photos, weights, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 
 from bench.trees import tree
 from hrnfast import Taxonomy, TreeHead, decode, topk
-from hrnfast.head.layout import CLASSES, LEAVES, ancestors, layout_of
+from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.products import linear
 from hrnfast.head.search import best_first
 
@@ -35,7 +35,7 @@ class Samples:
 
     def draw(self, rows):
         target = self.tax.leaves[self.abundance.multinomial(rows, replacement=True, generator=self.random)]
-        signal = self.directions[ancestors(target, self.tax.parents, self.tax.depth)].sum(1).float()
+        signal = self.directions[layout_of(self.tax, target.device).paths(target)].sum(1).float()
         noise = torch.empty_like(signal).normal_(0, self.noise, generator=self.random)
         return (signal + noise) / signal.shape[1] ** 0.5 - self.mean, target
 

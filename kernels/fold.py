@@ -20,35 +20,35 @@ from torch import Tensor
 if TYPE_CHECKING:
     from hrnfast.head.layout import Tiles
 
-_SIZES = ["start", "stop", "height"]
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 def tiling(size: int, dtype: torch.dtype) -> Tiling:
     """`size` nodes by some features; the spine is read `depth` nodes at a time."""
-    return Tiling(rows=size, columns=256 // dtype.itemsize, depth=32, warps=8, stages=1)
+    return Tiling(rows=size, columns=256 // dtype.itemsize, depth=32, warps=4, stages=1)
 
 
 @triton.jit
-def _tile(start, WIDTH, NODES, FEATURES):
-    """This program's tile, its depth-first positions and its features."""
+def _tile(order, leave, count, WIDTH, NODES, FEATURES):
+    """This program's tile: its number, its positions, their nodes and subtrees' ends, and its features."""
     slabs: tl.constexpr = (WIDTH + FEATURES - 1) // FEATURES
-    tile = start // NODES + tl.program_id(0) // slabs
+    tile = tl.program_id(0) // slabs
     feature = tl.program_id(0) % slabs * FEATURES + tl.arange(0, FEATURES)
-    return tile.to(tl.int64), tile * NODES + tl.arange(0, NODES), feature[None, :]
+    at = tile * NODES + tl.arange(0, NODES)
+    node, end = tl.load(order + at, at < count, 0).to(tl.int64), tl.load(leave + at, at < count, 0)
+    return tile.to(tl.int64), at, node[:, None], end, feature[None, :]
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["count", "height"])
 def fold_kernel(
-    weight, folded, order, leave, spines, lengths, start, stop, height,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    weight, folded, order, leave, spines, lengths, count, height,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr,
     NODES: tl.constexpr, FEATURES: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     dtype = folded.dtype.element_ty
-    tile, at, feature = _tile(start, WIDTH, NODES, FEATURES)
-    mask = (at < stop)[:, None] & (feature < WIDTH)
-    node = tl.load(order + at, at < stop, 0).to(tl.int64)
-    rows = tl.load(weight + node[:, None] * WIDTH + feature, mask, 0.0)
-    end = tl.load(leave + at, at < stop, 0)
+    tile, at, node, end, feature = _tile(order, leave, count, WIDTH, NODES, FEATURES)
+    mask = (at < count)[:, None] & (feature < WIDTH)
+    rows = tl.load(weight + node * WIDTH + feature, mask, 0.0)
     below = (at[None, :] <= at[:, None]) & (at[:, None] < end[None, :])
     total = tl.dot(below.to(dtype), rows.to(dtype), input_precision=PRECISION)
 
@@ -62,24 +62,23 @@ def fold_kernel(
         under = at[:, None] < tl.load(leave + above, live, 0)[None, :]
         total = tl.dot(under.to(dtype), spine.to(dtype), total, input_precision=PRECISION)
         done += STEP
-    tl.store(folded + (at - start).to(tl.int64)[:, None] * WIDTH + feature, total.to(dtype), mask)
+    tl.store(folded + node * STRIDE + feature, total.to(dtype), mask)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["count", "height"])
 def unfold_kernel(
-    folded, gradient, crown, order, leave, spines, lengths, slots, start, stop, height,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    gradient, crown, slots, order, leave, spines, lengths, count, height,
+    WIDTH: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
     NODES: tl.constexpr, FEATURES: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    dtype = folded.dtype.element_ty
-    tile, at, feature = _tile(start, WIDTH, NODES, FEATURES)
-    mask = (at < stop)[:, None] & (feature < WIDTH)
-    rows = tl.load(folded + (at - start).to(tl.int64)[:, None] * WIDTH + feature, mask, 0.0)
-    end = tl.load(leave + at, at < stop, 0)
-    node = tl.load(order + at, at < stop, 0).to(tl.int64)
+    """Leaves each tile's own subtree sums in its rows, and adds its spine's shares to `crown`."""
+    tile, at, node, end, feature = _tile(order, leave, count, WIDTH, NODES, FEATURES)
+    mask = (at < count)[:, None] & (feature < WIDTH)
+    own = gradient + node * WIDTH + feature
+    rows = tl.load(own, mask, 0.0).to(DTYPE)
     below = (at[:, None] <= at[None, :]) & (at[None, :] < end[:, None])
-    total = tl.dot(below.to(dtype), rows, input_precision=PRECISION)
-    tl.store(gradient + node[:, None] * WIDTH + feature, total.to(gradient.dtype.element_ty), mask)
+    total = tl.dot(below.to(DTYPE), rows, input_precision=PRECISION)
+    tl.store(own, total.to(gradient.dtype.element_ty), mask)
 
     done, length = 0, tl.load(lengths + tile)
     while done < length:
@@ -87,29 +86,30 @@ def unfold_kernel(
         live = step < length
         above = tl.load(spines + tile * height + step, live, 0)
         under = at[None, :] < tl.load(leave + above, live, 0)[:, None]
-        share = tl.dot(under.to(dtype), rows, input_precision=PRECISION)
+        share = tl.dot(under.to(DTYPE), rows, input_precision=PRECISION)
         to = crown + tl.load(slots + above).to(tl.int64)[:, None] * WIDTH + feature
         tl.atomic_add(to, share, live[:, None] & (feature < WIDTH), sem="relaxed")
         done += STEP
 
 
-def _launch(kernel: object, folded: Tensor, tiles: "Tiles", start: int, *tensors: Tensor) -> None:
-    count, width = folded.shape
-    tile = tiling(tiles.size, folded.dtype)
+def _launch(
+    kernel: object, tensors: tuple[Tensor, ...], tiles: "Tiles", dtype: torch.dtype, option: object
+) -> None:
+    (count, width), tile = tensors[0].shape, tiling(tiles.size, dtype)
     grid = (-(-count // tile.rows) * -(-width // tile.columns),)
-    sizes = start, start + count, tiles.spines.shape[1], width
-    launch(kernel, grid, tile, *tensors, *sizes, precision(folded.dtype))
-
-
-def fold(weight: Tensor, tiles: "Tiles", start: int, stop: int, dtype: torch.dtype) -> Tensor:
-    """The path sums [stop - start, F] of `weight` at the depth-first positions in that range."""
-    folded = weight.new_empty(stop - start, weight.shape[1], dtype=dtype)
     tables = tiles.order, tiles.leave, tiles.spines, tiles.lengths
-    _launch(fold_kernel, folded, tiles, start, weight, folded, *tables)
-    return folded
+    launch(
+        kernel, grid, tile, *tensors, *tables, count, tiles.spines.shape[1], width, option, precision(dtype)
+    )
 
 
-def unfold(folded: Tensor, tiles: "Tiles", start: int, gradient: Tensor, crown: Tensor) -> None:
-    """Writes each tile's own subtree sums to `gradient` and adds its spine's to `crown`."""
-    tables = tiles.order, tiles.leave, tiles.spines, tiles.lengths, tiles.slots
-    _launch(unfold_kernel, folded, tiles, start, folded, gradient, crown, *tables)
+def fold(weight: Tensor, tiles: "Tiles", folded: Tensor) -> None:
+    """Writes each node's sum of `weight` rows down its path to `folded`, whose rows may lie apart."""
+    _launch(fold_kernel, (weight, folded), tiles, folded.dtype, folded.stride(0))
+
+
+def unfold(gradient: Tensor, tiles: "Tiles", dtype: torch.dtype) -> None:
+    """Replaces each row by the sum over its subtree, of terms rounded to `dtype`. Uses atomics."""
+    crown = gradient.new_zeros(len(tiles.crown), gradient.shape[1], dtype=torch.float32)
+    _launch(unfold_kernel, (gradient, crown, tiles.slots), tiles, dtype, _DTYPES[dtype])
+    gradient.index_add_(0, tiles.crown, crown.to(gradient.dtype))

@@ -1,11 +1,13 @@
 """Two log-sum-exps a row over the scores `x @ w.T + bias`, which never leave registers.
 
-Row r has bounds a <= b <= c <= d. The columns in [b, c) are *inside*, the rest of [a, d) *outside*:
+Row r has bounds a <= b <= c <= d. Columns with a key in [b, c) are *inside*, the rest of [a, d) *outside*:
 
     totals[r] = (log sum_inside exp(s), log sum_outside exp(s), sum spread * s)
 
-Each side keeps its own scale, so one exp a score serves both and neither underflows for the other.
+The inside keeps its own scale, so it never underflows, and one exp a score serves both sides.
 """
+
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -13,25 +15,27 @@ import triton.language as tl
 from hrnfast.kernels.launch import Tiling, launch, precision
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from hrnfast.head.blocks import Block
+
 # Counts that change from block to block; specialising on them would only recompile.
 _SIZES = ["rows", "columns", "start", "plane"]
 
 
-def tiling(x: Tensor) -> Tiling:
-    """The tile shape for features like `x`."""
-    if x.element_size() == 4:
-        return Tiling(rows=64, columns=64, depth=32, warps=4, stages=3)
-    return Tiling(rows=128, columns=128, depth=64, warps=8, stages=3)
+def totals_tiling(x: Tensor) -> Tiling:
+    return Tiling(64, 64, 32, warps=4, stages=3) if x.element_size() == 4 else Tiling(128, 128, 64, 4, 3)
+
+
+def gradient_tiling(x: Tensor) -> Tiling:
+    return Tiling(64, 64, 32, warps=4, stages=3) if x.element_size() == 4 else Tiling(128, 128, 64, 4, 3)
 
 
 @triton.jit
-def _scores(x, w, bias, row, column, rows, columns, WIDTH, DEPTH, PRECISION):
-    # Reads past an edge repeat the last row: the callers mask them, and the loop needs no mask.
-    row = tl.minimum(row, rows - 1).to(tl.int64)
-    column = tl.minimum(column, columns - 1).to(tl.int64)
+def _scores(x, w, bias, row, column, rows, columns, WIDTH, STRIDE, DEPTH, PRECISION):
+    # Reads past an edge repeat the last row, so that the loop needs no mask.
     k = tl.arange(0, DEPTH)
-    x += row[:, None] * WIDTH + k[None, :]
-    w += column[None, :] * WIDTH + k[:, None]
+    x += tl.minimum(row, rows - 1).to(tl.int64)[:, None] * WIDTH + k[None, :]
+    w += tl.minimum(column, columns - 1).to(tl.int64)[None, :] * STRIDE + k[:, None]
     scores = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
     for done in range(0, WIDTH, DEPTH):
         if WIDTH % DEPTH == 0:
@@ -40,24 +44,33 @@ def _scores(x, w, bias, row, column, rows, columns, WIDTH, DEPTH, PRECISION):
             left = tl.load(x + done, k[None, :] < WIDTH - done, 0.0)
             right = tl.load(w + done, k[:, None] < WIDTH - done, 0.0)
         scores = tl.dot(left, right, scores, input_precision=PRECISION)
-    return scores + tl.load(bias + column)[None, :]
+    return scores + tl.load(bias + column, column < columns, float("-inf"))[None, :]
 
 
 @triton.jit
-def _bounds(bounds, row, rows, columns, start):
-    """Each row's four bounds as columns of this block. Rows past the edge get empty ranges."""
-    at, live = bounds + row.to(tl.int64) * 4, row < rows
-    a = tl.minimum(tl.load(at, live, 0) - start, columns)
-    b = tl.minimum(tl.load(at + 1, live, 0) - start, columns)
-    c = tl.minimum(tl.load(at + 2, live, 0) - start, columns)
-    d = tl.minimum(tl.load(at + 3, live, 0) - start, columns)
-    return a, b, c, d
+def _run(bounds, row, rows, low, high):
+    """Two of each row's bounds, as a first key and a length."""
+    at = bounds + row.to(tl.int64) * 4
+    first = tl.load(at + low, row < rows, 0)
+    return first[:, None], (tl.load(at + high, row < rows, 0) - first).to(tl.uint32)[:, None]
 
 
 @triton.jit
-def _within(column, low, high):
-    # One unsigned comparison tests both ends.
-    return (column[None, :] - low[:, None]).to(tl.uint32) < (high - low).to(tl.uint32)[:, None]
+def _sides(scores, keys, bounds, row, column, rows, columns, start):
+    """The scores, -inf beyond [a, d), and the mask of the inside. Given keys, [a, d) is everything."""
+    if keys is None:
+        key = (start + column)[None, :]
+        first, length = _run(bounds, row, rows, 0, 3)
+        scores = tl.where((key - first).to(tl.uint32) < length, scores, float("-inf"))
+    else:
+        key = tl.load(keys + column, column < columns, -1)[None, :]
+    first, length = _run(bounds, row, rows, 1, 2)
+    return scores, (key - first).to(tl.uint32) < length  # one unsigned comparison tests both ends
+
+
+@triton.jit
+def _exp(values):
+    return tl.exp2(values * 1.4426950408889634)  # unlike tl.exp, spends nothing on subnormal results
 
 
 @triton.jit
@@ -67,16 +80,15 @@ def _shift(peak):
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["totals"])
 def totals_kernel(
-    x, w, bias, spread, bounds, totals, rows, columns, start, plane,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    x, w, bias, spread, keys, bounds, totals, rows, columns, start, plane,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Program (i, j) merges every j-th column tile of row tile i into its own plane of `totals`."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < rows
-    a, b, c, d = _bounds(bounds, row, rows, columns, start)
     totals += tl.program_id(1).to(tl.int64) * plane + row.to(tl.int64) * 3
-    peak_in, peak_out = tl.load(totals, live, 0.0), tl.load(totals + 1, live, 0.0)
+    peak_in, peak = tl.load(totals, live, 0.0), tl.load(totals + 1, live, 0.0)
     linear = tl.load(totals + 2, live, 0.0)
     sum_in = tl.full((ROWS,), 1.0, tl.float32)
     sum_out = tl.full((ROWS,), 1.0, tl.float32)
@@ -84,31 +96,39 @@ def totals_kernel(
     first = tl.program_id(1) * COLUMNS
     while first < columns:
         column = first + tl.arange(0, COLUMNS)
-        scores = _scores(x, w, bias, row, column, rows, columns, WIDTH, DEPTH, PRECISION)
+        scores = _scores(x, w, bias, row, column, rows, columns, WIDTH, STRIDE, DEPTH, PRECISION)
         if spread is not None:
             share = tl.load(spread + column, column < columns, 0.0)[None, :]
             linear += tl.sum(tl.where(share != 0, share * scores, 0.0), 1)
-        scores = tl.where(_within(column, a, d), scores, float("-inf"))
-        inside = _within(column, b, c)
+        scores, inside = _sides(scores, keys, bounds, row, column, rows, columns, start)
+        # The outside may share the row's peak: where that makes it underflow, the loss is 0.
+        top = tl.maximum(peak, tl.max(scores, 1))
         top_in = tl.maximum(peak_in, tl.max(tl.where(inside, scores, float("-inf")), 1))
-        top_out = tl.maximum(peak_out, tl.max(tl.where(inside, float("-inf"), scores), 1))
-        shift_in, shift_out = _shift(top_in), _shift(top_out)
-        terms = tl.exp(scores - tl.where(inside, shift_in[:, None], shift_out[:, None]))
-        sum_in = sum_in * tl.exp(peak_in - shift_in) + tl.sum(tl.where(inside, terms, 0.0), 1)
-        sum_out = sum_out * tl.exp(peak_out - shift_out) + tl.sum(tl.where(inside, 0.0, terms), 1)
-        peak_in, peak_out = top_in, top_out
+        shift_in, shift = _shift(top_in), _shift(top)
+        terms = _exp(scores - tl.where(inside, shift_in[:, None], shift[:, None]))
+        sum_in = sum_in * _exp(peak_in - shift_in) + tl.sum(tl.where(inside, terms, 0.0), 1)
+        sum_out = sum_out * _exp(peak - shift) + tl.sum(tl.where(inside, 0.0, terms), 1)
+        peak_in, peak = top_in, top
         first += tl.num_programs(1) * COLUMNS
 
     tl.debug_barrier()  # every thread has read the old totals
     tl.store(totals, peak_in + tl.log(sum_in), live)
-    tl.store(totals + 1, peak_out + tl.log(sum_out), live)
+    tl.store(totals + 1, peak + tl.log(sum_out), live)
     tl.store(totals + 2, linear, live)
+
+
+@triton.jit
+def _side(totals, upstream, at, live):
+    """A side's total and its gradient, such that one which is empty or has no gradient gives 0, never NaN."""
+    total, scale = tl.load(totals + at, live, 0.0), tl.load(upstream + at, live, 0.0)
+    idle = (scale == 0) | (total == float("-inf"))
+    return tl.where(idle, float("inf"), total)[:, None], tl.where(idle, 0.0, scale)[:, None]
 
 
 @triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=["totals", "upstream"])
 def gradient_kernel(
-    x, w, bias, spread, bounds, totals, upstream, gradient, sums, rows, columns, start, stride,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    x, w, bias, spread, keys, bounds, totals, upstream, gradient, sums, rows, columns, start, stride,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Recomputes one tile of scores; writes its gradient and that gradient's column sums."""
@@ -120,17 +140,13 @@ def gradient_kernel(
         i, j = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     row = i * ROWS + tl.arange(0, ROWS)
     column = j * COLUMNS + tl.arange(0, COLUMNS)
-    scores = _scores(x, w, bias, row, column, rows, columns, WIDTH, DEPTH, PRECISION)
-
     live, at = row < rows, row.to(tl.int64) * 3
-    a, b, c, d = _bounds(bounds, row, rows, columns, start)
-    inside = _within(column, b, c)
-    shift_in = _shift(tl.load(totals + at, live, 0.0))[:, None]
-    shift_out = _shift(tl.load(totals + at + 1, live, 0.0))[:, None]
-    scale_in = tl.load(upstream + at, live, 0.0)[:, None]
-    scale_out = tl.load(upstream + at + 1, live, 0.0)[:, None]
-    terms = tl.exp(scores - tl.where(inside, shift_in, shift_out))
-    tile = tl.where(_within(column, a, d), terms * tl.where(inside, scale_in, scale_out), 0.0)
+    total_in, scale_in = _side(totals, upstream, at, live)
+    total_out, scale_out = _side(totals, upstream, at + 1, live)
+
+    scores = _scores(x, w, bias, row, column, rows, columns, WIDTH, STRIDE, DEPTH, PRECISION)
+    scores, inside = _sides(scores, keys, bounds, row, column, rows, columns, start)
+    tile = _exp(scores - tl.where(inside, total_in, total_out)) * tl.where(inside, scale_in, scale_out)
     if spread is not None:
         share = tl.load(spread + column, column < columns, 0.0)
         tile += tl.load(upstream + at + 2, live, 0.0)[:, None] * share[None, :]
@@ -140,45 +156,36 @@ def gradient_kernel(
     tl.store(sums + i.to(tl.int64) * stride + column, tl.sum(tile, 0))
 
 
-def add_totals(
-    totals: Tensor,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor,
-    spread: Tensor | None,
-    bounds: Tensor,
-    start: int,
-) -> None:
-    """Merges the block `x` [R, F] by `w` [T, F] into `totals` [planes, R, 3], in place.
+def _operands(block: "Block") -> tuple[Tensor | None, ...]:
+    return block.x, block.w, block.bias, block.spread, block.keys, block.bounds
 
-    `bounds` is [R, 4] int32 and counts columns from `start` before the block's first.
-    """
-    tile = tiling(x)
-    rows, columns = x.shape[0], w.shape[0]
+
+def _constants(block: "Block") -> tuple[int, int, str]:
+    return block.x.shape[1], block.w.stride(0), precision(block.x.dtype)
+
+
+def planes_for(x: Tensor, rows: int) -> int:
+    """How many programs should share a tile of rows, so that `rows` at a time fill the GPU."""
+    slots = 2 * torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+    return max(1, slots // -(-max(rows, 1) // totals_tiling(x).rows))
+
+
+def add_totals(block: "Block", totals: Tensor) -> None:
+    """Merges the block into `totals` [planes, R, 3], in place."""
+    tile, rows, columns = totals_tiling(block.x), block.x.shape[0], block.w.shape[0]
     grid = -(-rows // tile.rows), min(totals.shape[0], -(-columns // tile.columns))
-    arguments = x, w, bias, spread, bounds, totals, rows, columns, start, totals.stride(0)
-    launch(totals_kernel, grid, tile, *arguments, x.shape[1], precision(x.dtype))
+    sizes = rows, columns, block.start, totals.stride(0)
+    launch(totals_kernel, grid, tile, *_operands(block), totals, *sizes, *_constants(block))
 
 
 def score_gradient(
-    totals: Tensor,
-    upstream: Tensor,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor,
-    spread: Tensor | None,
-    bounds: Tensor,
-    start: int,
-    dtype: torch.dtype,
+    block: "Block", totals: Tensor, upstream: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The gradient [R, T] of the block's scores, and partial sums [any, T] over its rows."""
-    tile = tiling(x)
-    rows, columns = x.shape[0], w.shape[0]
+    """The gradient [R, T] of the block's scores, and its sum over the rows."""
+    tile, rows, columns = gradient_tiling(block.x), block.x.shape[0], block.w.shape[0]
     row_tiles, column_tiles = -(-rows // tile.rows), -(-columns // tile.columns)
     stride = column_tiles * tile.columns
-    gradient = x.new_empty(rows, stride, dtype=dtype)
-    sums = bias.new_empty(row_tiles, stride)
-    tensors = x, w, bias, spread, bounds, totals, upstream, gradient, sums
-    sizes = rows, columns, start, stride, x.shape[1]
-    launch(gradient_kernel, (row_tiles * column_tiles,), tile, *tensors, *sizes, precision(x.dtype))
-    return gradient[:, :columns], sums[:, :columns]
+    gradient, sums = block.x.new_empty(rows, stride, dtype=dtype), block.bias.new_empty(row_tiles, stride)
+    arguments = *_operands(block), totals, upstream, gradient, sums, rows, columns, block.start, stride
+    launch(gradient_kernel, (row_tiles * column_tiles,), tile, *arguments, *_constants(block))
+    return gradient[:, :columns], sums.sum(0)[:columns]

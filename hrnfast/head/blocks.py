@@ -1,16 +1,54 @@
-"""One block of the fused layer in plain torch, sized for a CPU's cache.
+"""One block of scores in plain torch, sized for a CPU's cache.
 
-The functions mirror those of `hrnfast.kernels.softmax` and `hrnfast.kernels.fold`, which state what
-they compute.
+`add_totals` and `score_gradient` mirror `hrnfast.kernels.softmax`, which defines the totals, and the
+folds `hrnfast.kernels.fold`, for a run of depth-first positions.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hrnfast.head.layout import Tiles
 from hrnfast.head.products import linear
+
+
+class Block(NamedTuple):
+    """The scores `x @ w.T + bias`. Column j has the key `start + j` or, for the kernels only, `keys[j]`."""
+
+    x: Tensor  # [R, F]
+    w: Tensor  # [T, F]
+    bias: Tensor  # [T], in the dtype of the sums
+    spread: Tensor | None  # [T]
+    bounds: Tensor  # [R, 4] int32
+    start: int = 0
+    keys: Tensor | None = None  # [T] int32
+
+    def rows(self, run: slice) -> "Block":
+        return self._replace(x=self.x[run], bounds=self.bounds[run])
+
+    def columns(self, run: slice) -> "Block":
+        spread, keys = (None if part is None else part[run] for part in (self.spread, self.keys))
+        return Block(self.x, self.w[run], self.bias[run], spread, self.bounds, self.start + run.start, keys)
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A million small probabilities underflow in float16; their sum, an ancestor's gradient, must not."""
+    return torch.bfloat16 if dtype == torch.float16 else dtype
+
+
+def new_planes(like: Tensor, count: int, rows: int) -> Tensor:
+    """[count, rows, 3]: the totals of nothing, once for each program that may work on a row."""
+    planes = like.new_full((count, rows, 3), -math.inf)
+    planes[..., 2] = 0
+    return planes
+
+
+def merged(planes: Tensor) -> Tensor:
+    if len(planes) == 1:
+        return planes[0]
+    return torch.cat([planes[..., :2].logsumexp(0), planes[..., 2:].sum(0)], 1)
 
 
 def _shift(peak: Tensor) -> Tensor:
@@ -37,32 +75,28 @@ def _sides(bounds: Tensor, start: int, width: int) -> tuple[Tensor, Tensor, Tens
     return side, mixed, inside, (column >= a) & (column < d) & ~inside
 
 
-def add_totals(
-    totals: Tensor, x: Tensor, w: Tensor, bias: Tensor, spread: Tensor | None, bounds: Tensor, start: int
-) -> None:
+def planes_for(x: Tensor, rows: int) -> int:
+    return 1
+
+
+def add_totals(block: Block, totals: Tensor) -> None:
+    x, w, bias, spread, bounds, start, _ = block
     scores = linear(x, w, bias)
     if spread is not None:
         finite = scores if bias.isfinite().all() else scores.masked_fill(spread == 0, 0)
         totals[0, :, 2] += finite @ spread
     side, mixed, inside, outside = _sides(bounds, start, len(w))
     kept = scores[mixed]
-    block = scores.new_full((len(x), 2), -math.inf).scatter_(1, side, _log_sum_exp_(scores)[:, None])
+    sums = scores.new_full((len(x), 2), -math.inf).scatter_(1, side, _log_sum_exp_(scores)[:, None])
     if len(mixed):
-        block[mixed] = torch.stack([_log_sum_exp_(kept.where(m, -math.inf)) for m in (inside, outside)], 1)
-    totals[0, :, :2] = torch.logaddexp(totals[0, :, :2], block)
+        sums[mixed] = torch.stack([_log_sum_exp_(kept.where(m, -math.inf)) for m in (inside, outside)], 1)
+    totals[0, :, :2] = torch.logaddexp(totals[0, :, :2], sums)
 
 
 def score_gradient(
-    totals: Tensor,
-    upstream: Tensor,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor,
-    spread: Tensor | None,
-    bounds: Tensor,
-    start: int,
-    dtype: torch.dtype,
+    block: Block, totals: Tensor, upstream: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    x, w, bias, spread, bounds, start, _ = block
     scores = linear(x, w, bias)
     side, mixed, inside, outside = _sides(bounds, start, len(w))
     kept, shift = scores[mixed], _shift(totals)
@@ -73,7 +107,7 @@ def score_gradient(
         gradient[mixed] = terms.mul_(scale[:, :1].where(inside, scale[:, 1:2])).where(inside | outside, 0)
     if spread is not None:
         gradient.addr_(upstream[:, 2], spread)
-    return gradient.to(dtype), gradient.sum(0, keepdim=True)
+    return gradient.to(dtype), gradient.sum(0)
 
 
 def _ancestry(tiles: Tiles, start: int, stop: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

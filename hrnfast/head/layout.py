@@ -48,9 +48,15 @@ class Columns:
     keys: Tensor  # [n] ascending; -1 for a row that is only there as an ancestor
     tiles: Tiles | None = None  # "hrn" only, with the plan of the same rows
     plan: Plan | None = None
+    borrowed: int = 0  # the number of such ancestors, which are the first rows
+
+    @cached_property
+    def row_keys(self) -> Tensor:
+        """[n] int32: the keys in the order of the weight's rows."""
+        return torch.empty_like(self.keys).scatter_(0, self.order, self.keys).int()
 
 
-def ancestors(nodes: Tensor, parents: Tensor, height: int) -> Tensor:
+def _ancestors(nodes: Tensor, parents: Tensor, height: int) -> Tensor:
     """[len(nodes), height]: each node, its parent and so on upward, then -1."""
     steps = [nodes]
     for _ in range(height - 1):
@@ -62,7 +68,7 @@ def cut(order: Tensor, parents: Tensor, leave: Tensor, depth: int) -> Tiles:
     """Tiles for a tree whose `parents` and `leave` are given by, and as, depth-first positions."""
     # Ancestor matrices cost `size` products a weight: free on matrix units, not on a CPU.
     size = 128 if order.is_cuda else 64
-    spines = ancestors(parents[::size], parents, depth)
+    spines = _ancestors(parents[::size], parents, depth)
     crown = spines[spines >= 0].unique()
     slots = torch.zeros_like(order).index_put_((crown,), torch.arange(len(crown), device=order.device))
     tables = order, leave, spines, (spines >= 0).sum(1), slots, order[crown]
@@ -90,6 +96,28 @@ class Layout:
         children = groups.argsort(stable=True)
         ends = groups.bincount(minlength=len(groups) + 1).cumsum(0)
         return Families(torch.cat([ends.new_zeros(1), ends]).int(), children.int(), inverse(children))
+
+    @cached_property
+    def spans(self) -> Tensor:
+        """[N, 4] int32: each node's subtree as a run of positions, between the two ends of the tree."""
+        ends = (
+            torch.zeros_like(self.enter),
+            self.enter,
+            self.leave,
+            torch.full_like(self.enter, self.plan.size),
+        )
+        return torch.stack(ends, 1).int()
+
+    @cached_property
+    def _levels(self) -> tuple[Tensor, Tensor]:
+        return tuple((self.plan.depths * self.plan.size + self.enter).sort())
+
+    def paths(self, nodes: Tensor) -> Tensor:
+        """[len(nodes), D]: the path to each node from the top, padded with -1; all padding for -1."""
+        # The ancestor at a depth is the last node of that depth to be entered before this one.
+        (keys, by_key), depths = self._levels, torch.arange(self.plan.depth, device=nodes.device)
+        found = torch.searchsorted(keys, depths * self.plan.size + self.enter[nodes, None], right=True)
+        return by_key[found - 1].where((depths <= self.plan.depths[nodes, None]) & (nodes[:, None] >= 0), -1)
 
     def answers(self, rank: int) -> Tensor:
         """[N] int8 flags for a search: 1 for a node that may be returned, plus 2 if one lies below it.

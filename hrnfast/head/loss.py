@@ -1,47 +1,18 @@
 """An output layer and its tree loss in one step."""
 
-import math
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hrnfast.head.checks import check_layer, check_sparse
 from hrnfast.head.chunks import chunked_loss
+from hrnfast.head.labels import Labels
 from hrnfast.head.layout import layout_of
 from hrnfast.head.schedule import is_one_block
-from hrnfast.head.totals import exact_dtype, row_totals, surprise
+from hrnfast.head.totals import exact_dtype, row_totals
 from hrnfast.losses import check_options, checked_target, tree_loss
 from hrnfast.ops.checks import plan_of
 from hrnfast.taxonomy.tree import Taxonomy
-
-
-class Labels(NamedTuple):
-    node: Tensor  # [B]; -1 where ignored or out of range
-    kept: Tensor  # [B] not ignored
-    weight: Tensor  # [B]; 0 where ignored
-
-    @classmethod
-    def read(cls, target: Tensor, size: int, ignore_index: int, node_weight: Tensor | None) -> "Labels":
-        kept = target != ignore_index
-        node = target.where(kept & (target >= 0) & (target < size), -1)
-        if target.is_cpu and (unknown := target[kept & (node < 0)]).numel():
-            raise IndexError(f"target {int(unknown[0])} is not a node id: the taxonomy has {size} nodes")
-        return cls(node, kept, kept if node_weight is None else node_weight[node].where(kept, 0))
-
-    def weigh(self, losses: Tensor, share: float = 1.0) -> Tensor:
-        """A weight of zero cancels even an infinite loss."""
-        weight = self.weight.to(losses.dtype) * share
-        return losses.masked_fill((weight == 0) & losses.isinf(), 0) * weight
-
-    def reduce(self, losses: Tensor, reduction: str) -> Tensor:
-        losses = losses.masked_fill(losses.isinf(), math.inf)  # no gradient from an impossible target
-        losses = losses.masked_fill(self.node < 0, math.nan).where(self.kept, 0)
-        if reduction != "mean":
-            return losses if reduction == "none" else losses.sum()
-        total = self.weight.sum()
-        return (losses.sum() / total.masked_fill(total == 0, 1)).where(total != 0, 0)
 
 
 def linear_tree_loss(
@@ -126,9 +97,10 @@ def _linear_tree_loss(
     totals = row_totals(
         features, weight, bias, labels.node, layout, layout.columns(kind), kind, spread, sparse
     )
+    if spread is None:
+        return labels.loss(totals, kind, reduction)
+    # A leaf's log-marginal is its score less log Z, so their weighted sum needs only the scores' sum.
     totals = totals.where(labels.kept[:, None, None], 0)
-    losses, log_total = surprise(totals, kind)
-    losses = labels.weigh(losses, 1 - smoothing)
-    if spread is not None:
-        losses = losses + spread.sum() * log_total[:, 0] - totals[:, 0, 2]
-    return labels.reduce(losses, reduction)
+    sides = F.pad(totals[:, 0, :2], (0, int(kind == "hrn")))  # "none of these"
+    smoothed = spread.sum() * sides.logsumexp(1) - totals[:, 0, 2]
+    return labels.reduce(labels.weigh(labels.surprise(totals, kind), 1 - smoothing) + smoothed, reduction)

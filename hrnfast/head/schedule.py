@@ -1,11 +1,9 @@
 """How the [B, N] scores are cut into blocks that are formed, used and dropped one at a time."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 MB = 1 << 20
@@ -21,14 +19,15 @@ class Panel(NamedTuple):
     last: int
     height: int
 
-    def blocks(self) -> Iterator[slice]:
-        for first in range(self.first, self.last, self.height):
-            yield slice(first, min(first + self.height, self.last))
+    def runs(self) -> list[slice]:
+        return [
+            slice(at, min(at + self.height, self.last)) for at in range(self.first, self.last, self.height)
+        ]
 
 
 def allowance(rows: int, columns: int, itemsize: int) -> int:
     """Bytes of scratch for a call: under a tenth of the scores and their gradient, once they are large."""
-    return min(max(rows * columns * itemsize * 17 // 100, 128 * MB), 1024 * MB)
+    return min(max(rows * columns * itemsize * 18 // 100, 128 * MB), 1024 * MB)
 
 
 def is_one_block(x: Tensor, columns: int) -> bool:
@@ -53,23 +52,20 @@ def _cached(rows: int, features: int) -> tuple[int, int]:
     return min(MB // height, 2 * MB // features), height
 
 
-def dense_panels(x: Tensor, columns: int, dtype: torch.dtype, reserved: int) -> list[Panel]:
-    """Every row of `x` against every column. `reserved` bytes of the allowance are already taken."""
-    rows, features = x.shape
-    if not rows or not columns:
-        return []
-    if x.is_cpu:
-        return _panels(0, columns, 0, rows, *_cached(rows, features))
-    # A GPU wants few, large blocks. Cutting the longer side leaves the shorter one to be summed in float32.
-    size = dtype.itemsize
-    room = allowance(rows, columns, size) - reserved
-    if rows > columns:
-        room -= rows * features * x.element_size() + columns * features * (size + 4)
-        return _panels(
-            0, columns, 0, rows, columns + TILE, max(room, 16 * MB) // ((columns + features) * size)
-        )
-    room -= rows * features * (size + 4)
-    return _panels(0, columns, 0, rows, max(room, 16 * MB) // ((rows + 2 * features) * size), rows + TILE)
+def dense_panels(x: Tensor, columns: int) -> list[Panel]:
+    """Every row of `x` against every column."""
+    return _panels(0, columns, 0, len(x), *_cached(*x.shape)) if len(x) else []
+
+
+def long_runs(x: Tensor, columns: int) -> list[int]:
+    """Where a GPU cuts the longer side of the scores, so that a run's gradient fills what is allowed."""
+    (rows, features), size = x.shape, x.element_size()
+    short, long = sorted((rows, columns))
+    taken = rows * features * size + short * features * 4 + 24 * columns  # two gradients, and vectors
+    room = max(allowance(rows, columns, size) - taken, 16 * MB)
+    # An odd length would put a whole run on cuBLAS's slow kernels, so the remainder goes by itself.
+    even = long if long % 8 == 0 or long < TILE else long // TILE * TILE
+    return sorted({*range(0, even, _even(even, room // (max(short, TILE) * size))), even, long})
 
 
 def packed_panels(x: Tensor, sizes: list[int], counts: list[int]) -> list[Panel]:

@@ -1,4 +1,4 @@
-"""The fused layer's one differentiable step: per-row totals of scores that are never held together.
+"""Per-row totals of scores that are never held together, panel by panel.
 
 Forward forms each block of scores and keeps only its totals (`hrnfast.kernels.softmax` defines them).
 Backward forms the block again, turns it into its gradient and multiplies that out.
@@ -6,7 +6,7 @@ Backward forms the block again, turns it into its gradient and multiplies that o
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hrnfast.head import blocks
+from hrnfast.head.blocks import Block
 from hrnfast.head.layout import Tiles, inverse
 from hrnfast.head.products import add_product, matmul
-from hrnfast.head.schedule import MB, TILE, Panel
+from hrnfast.head.schedule import MB, Panel
 
 
 @dataclass(frozen=True)
@@ -39,35 +40,24 @@ def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _backend(device: torch.device, dtype: torch.dtype) -> Any:
-    if not uses_triton(device, dtype):
-        return blocks
-    from hrnfast.kernels import fold, softmax
-
-    # The kernel adds to the crown with atomics, in no fixed order.
-    unfold = blocks.unfold if torch.are_deterministic_algorithms_enabled() else fold.unfold
-    return SimpleNamespace(
-        add_totals=softmax.add_totals, score_gradient=softmax.score_gradient, fold=fold.fold, unfold=unfold
-    )
+    return import_module("hrnfast.kernels.softmax") if uses_triton(device, dtype) else blocks
 
 
-def _columns(backend: Any, sweep: Sweep, weight: Tensor, panel: Panel) -> Tensor:
+def _columns(
+    sweep: Sweep, weight: Tensor, bias: Tensor, panel: Panel
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The panel's weights, bias and spread."""
+    run = slice(panel.start, panel.stop)
     if sweep.tiles is None:
-        return weight.index_select(0, sweep.order[panel.start : panel.stop]).to(sweep.dtype)
-    return backend.fold(weight, sweep.tiles, panel.start, panel.stop, sweep.dtype)
+        w = weight.index_select(0, sweep.order[run]).to(sweep.dtype)
+    else:
+        w = blocks.fold(weight, sweep.tiles, panel.start, panel.stop, sweep.dtype)
+    return w, bias[run], None if sweep.spread is None else sweep.spread[run]
 
 
-def _rows(sweep: Sweep, features: Tensor, block: slice) -> Tensor:
-    x = features[block] if sweep.rows is None else features.index_select(0, sweep.rows[block])
+def _rows(sweep: Sweep, features: Tensor, run: slice) -> Tensor:
+    x = features[run] if sweep.rows is None else features.index_select(0, sweep.rows[run])
     return x.to(sweep.dtype)
-
-
-def _planes(sweep: Sweep, device: torch.device) -> int:
-    """How many programs share a tile of rows, so that a small batch still fills the GPU."""
-    if device.type != "cuda" or not sweep.panels:
-        return 1
-    programs = 2 * torch.cuda.get_device_properties(device).multi_processor_count
-    row_tiles = -(-min(panel.height for panel in sweep.panels) // TILE)
-    return max(1, min(programs // row_tiles, (1 << 19) // len(sweep.bounds)))
 
 
 def _new_rows(weight: Tensor, count: int) -> Tensor:
@@ -81,8 +71,8 @@ def _new_rows(weight: Tensor, count: int) -> Tensor:
 class _WeightGradient:
     """Collects the panels' gradients into that of the weight."""
 
-    def __init__(self, backend: Any, sweep: Sweep, weight: Tensor, exact: torch.dtype) -> None:
-        self.backend, self.tiles, self.sparse, self.shape = backend, sweep.tiles, sweep.sparse, weight.shape
+    def __init__(self, sweep: Sweep, weight: Tensor, exact: torch.dtype) -> None:
+        self.tiles, self.sparse, self.shape = sweep.tiles, sweep.sparse, weight.shape
         self.to = sweep.order
         if sweep.sparse:
             self.touched, ranking = sweep.order.sort()
@@ -98,13 +88,12 @@ class _WeightGradient:
         if self.tiles is None:
             self.values[self.to[panel.start : panel.stop]] = gradient.to(self.values.dtype)
         else:
-            self.backend.unfold(gradient, self.tiles, panel.start, self.values, self.crown)
+            blocks.unfold(gradient, self.tiles, panel.start, self.values, self.crown)
 
     def result(self) -> Tensor:
         if self.sparse:
-            return torch.sparse_coo_tensor(
-                self.touched[None], self.values, self.shape, is_coalesced=True, check_invariants=False
-            )
+            with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns if nobody chose
+                return torch.sparse_coo_tensor(self.touched[None], self.values, self.shape, is_coalesced=True)
         if self.tiles is not None:
             self.values.index_add_(0, self.tiles.crown, self.crown.to(self.values.dtype))
         return self.values
@@ -113,17 +102,16 @@ class _WeightGradient:
 class _Totals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, sweep: Sweep) -> Tensor:
-        backend = _backend(features.device, sweep.dtype)
-        planes = bias.new_full((_planes(sweep, features.device), len(sweep.bounds), 3), -math.inf)
-        planes[..., 2] = 0
+        backend, rows = _backend(features.device, sweep.dtype), len(sweep.bounds)
+        count = backend.planes_for(features, min((panel.height for panel in sweep.panels), default=rows))
+        planes = blocks.new_planes(bias, min(count, 1 + MB // 2 // (rows + 1)), rows)
         with torch.autocast(features.device.type, enabled=False), torch.cuda.device_of(features):
             for panel in sweep.panels:
-                w, columns = _columns(backend, sweep, weight, panel), slice(panel.start, panel.stop)
-                spread = None if sweep.spread is None else sweep.spread[columns]
-                for block in panel.blocks():
-                    x, bounds = _rows(sweep, features, block), sweep.bounds[block]
-                    backend.add_totals(planes[:, block], x, w, bias[columns], spread, bounds, panel.start)
-        totals = torch.cat([planes[..., :2].logsumexp(0), planes[..., 2:].sum(0)], 1)
+                columns = _columns(sweep, weight, bias, panel)
+                for run in panel.runs():
+                    block = Block(_rows(sweep, features, run), *columns, sweep.bounds[run], panel.start)
+                    backend.add_totals(block, planes[:, run])
+        totals = blocks.merged(planes)
         ctx.save_for_backward(features, weight, bias, totals)
         ctx.sweep = sweep
         return totals
@@ -147,40 +135,35 @@ def _gradients(
     for_weight: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     backend, exact = _backend(features.device, sweep.dtype), bias.dtype
-    # A million small probabilities underflow in float16 although their sum, an ancestor's gradient, does not.
-    dtype = torch.bfloat16 if sweep.dtype == torch.float16 else sweep.dtype
+    dtype = blocks.gradient_dtype(sweep.dtype)
     upstream = upstream.masked_fill(totals == -math.inf, 0).contiguous()
     # A row without gradient may hold anything, NaN included: blank it and give it no columns.
     idle = (upstream == 0).all(1, keepdim=True)
     bounds = sweep.bounds.masked_fill(idle, 0)
 
-    added_once = len(sweep.panels) == 1 and sweep.rows is None and features.dtype == dtype
-    grad_features = torch.zeros_like(features, dtype=dtype if added_once else exact) if for_features else None
-    grad_weight = _WeightGradient(backend, sweep, weight, exact) if for_weight else None
+    grad_features = torch.zeros_like(features, dtype=exact) if for_features else None
+    grad_weight = _WeightGradient(sweep, weight, exact) if for_weight else None
     grad_bias = torch.zeros_like(bias)
 
     def visit(panel: Panel) -> None:
-        w, columns = _columns(backend, sweep, weight, panel), slice(panel.start, panel.stop)
-        spread = None if sweep.spread is None else sweep.spread[columns]
-        several = panel.last - panel.first > panel.height
-        grad_w = torch.zeros_like(w, dtype=exact) if several and for_weight else None
-        for block in panel.blocks():
-            x = _rows(sweep, features, block).masked_fill(idle[block], 0)
-            operands = x, w, bias[columns], spread, bounds[block], panel.start, dtype
-            gradient, sums = backend.score_gradient(totals[block], upstream[block], *operands)
-            grad_bias[columns].add_(sums.sum(0))
+        columns, runs = _columns(sweep, weight, bias, panel), panel.runs()
+        w = columns[0].to(dtype)
+        grad_w = torch.zeros_like(w, dtype=exact) if len(runs) > 1 and for_weight else None
+        for run in runs:
+            x = _rows(sweep, features, run).masked_fill(idle[run], 0)
+            block = Block(x, *columns, bounds[run], panel.start)
+            gradient, sums = backend.score_gradient(block, totals[run], upstream[run], dtype)
+            grad_bias[panel.start : panel.stop].add_(sums)
             if grad_features is not None and sweep.rows is not None:
-                grad_features.index_add_(0, sweep.rows[block], (gradient @ w.to(dtype)).to(exact))
+                grad_features.index_add_(0, sweep.rows[run], (gradient @ w).to(exact))
             elif grad_features is not None:
-                add_product(grad_features[block], gradient, w.to(dtype))
+                add_product(grad_features[run], gradient, w)
             if grad_w is not None:
                 add_product(grad_w, gradient.T, x.to(dtype))
             elif for_weight:
                 grad_w = matmul(gradient.T, x.to(dtype))
-            del gradient, sums  # before the next block is allocated
-        del w
         if grad_weight is not None and grad_w is not None:
-            grad_weight.put(panel, grad_w.to(dtype))
+            grad_weight.put(panel, grad_w)
 
     for panel in sweep.panels:
         visit(panel)

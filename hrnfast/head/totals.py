@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from hrnfast.head.layout import Columns, Layout, ancestors
+from hrnfast.head.layout import Columns, Layout
 from hrnfast.head.schedule import dense_panels, packed_panels
 from hrnfast.head.sweep import Sweep, run_sweep, uses_triton
 from hrnfast.ops import path_sum
@@ -40,15 +40,18 @@ def _subtree_totals(
     columns: Columns,
     spread: Tensor | None,
 ) -> Tensor:
-    keys = torch.zeros_like(nodes), layout.enter[nodes], layout.leave[nodes], torch.full_like(nodes, 1 << 62)
-    bounds = torch.searchsorted(columns.keys, torch.stack(keys, 1), out_int32=True)
-    bias, reserved = bias.to(exact_dtype(weight)), 16 * len(weight)
-    if columns.tiles is not None and columns.plan is not None:
+    bounds, dtype, bias = layout.spans[nodes], _operand_dtype(weight), bias.to(exact_dtype(weight))
+    if columns.plan is not None:
         bias = path_sum(bias[None], columns.plan)[0]
-        reserved += 4 * len(columns.tiles.crown) * weight.shape[1]
-    dtype = _operand_dtype(weight)
-    panels = dense_panels(features, len(weight), dtype, reserved)
+    if columns.borrowed:
+        bias = bias.masked_fill(columns.row_keys < 0, -math.inf)
+    if uses_triton(weight.device, dtype) and len(features):
+        from hrnfast.head.resident import resident_totals  # imports Triton
+
+        return resident_totals(features.to(dtype), weight, bias, spread, bounds, columns)[:, None]
+    bounds = torch.searchsorted(columns.keys, bounds.long(), out_int32=True)
     spread = None if spread is None else spread[columns.order]
+    panels = dense_panels(features, len(weight))
     sweep = Sweep(panels, bounds, columns.order, dtype, tiles=columns.tiles, spread=spread)
     return run_sweep(features, weight, bias.gather(0, columns.order), sweep)[:, None]
 
@@ -63,7 +66,7 @@ def _sibling_totals(
     sparse: bool,
 ) -> Tensor:
     # Each step of each path, with its group as a run of this process's columns.
-    paths, families = ancestors(nodes, layout.parents, layout.plan.depth), layout.families
+    paths, families = layout.paths(nodes), layout.families
     rows, steps = (paths >= 0).nonzero(as_tuple=True)
     node = paths[rows, steps]
     parent, place = layout.parents[node] % (layout.plan.size + 1), families.places[node]
@@ -90,7 +93,7 @@ def _sibling_totals(
     totals = run_sweep(features, weight, bias.to(exact_dtype(weight)), sweep)
 
     result = totals.new_full((*paths.shape, 3), -math.inf)
-    result[..., 0].masked_fill_(paths < 0, 0)  # above the top there is no contest
+    result[..., 0].masked_fill_(paths < 0, 0)  # below the label there is no contest
     return result.index_put((rows, steps), totals)
 
 
@@ -107,21 +110,9 @@ def row_totals(
 ) -> Tensor:
     """[B, G, 3] over `columns`: log inside, log outside, and the scores' sum weighted by `spread`.
 
-    `nodes` holds the labels, with -1 for a row that is ignored.
+    `nodes` holds the labels. A row with -1 gets totals that mean nothing.
     """
     if kind == "conditional":
         return _sibling_totals(features, weight, bias, nodes, layout, columns, sparse)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     return _subtree_totals(features, weight, bias, nodes, layout, columns, spread)
-
-
-def surprise(totals: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """-log marginal [B] and log(inside + outside) [B, G]. The first is +inf, with no gradient, for 0."""
-    inside, outside = totals[..., 0], totals[..., 1]
-    zero = totals.new_zeros(())
-    if kind == "hrn":
-        outside = torch.logaddexp(outside, zero)  # "none of these"
-    impossible = (inside == -math.inf) & ~outside.isnan()
-    finite = inside.masked_fill(impossible, 0)
-    terms = torch.logaddexp(outside - finite, zero).masked_fill(impossible, math.inf)
-    return terms.sum(1), torch.logaddexp(inside, outside.clamp(min=torch.finfo(totals.dtype).min))

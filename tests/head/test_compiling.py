@@ -14,26 +14,27 @@ HALF = torch.empty(0, 256, dtype=torch.bfloat16)
 POINTERS = {
     "*bf16": "x w weight folded gradient",
     "*fp32": "bias spread totals upstream sums crown logs",
-    "*i32": "bounds order leave spines lengths slots offsets children",
+    "*i32": "keys bounds order leave spines lengths slots offsets children",
     "*i64": "nodes",
     "*i8": "answers",
     "fp32": "scale",
 }
-KERNELS = {
-    "totals": (softmax.totals_kernel, softmax.tiling(HALF), "tf32"),
-    "gradient": (softmax.gradient_kernel, softmax.tiling(HALF), "tf32"),
-    "fold": (fold.fold_kernel, fold.tiling(128, HALF.dtype), "tf32"),
-    "unfold": (fold.unfold_kernel, fold.tiling(128, HALF.dtype), "tf32"),
-    "beam": (beam.beam_kernel, beam.tiling(256), 8),
+KERNELS = {  # with the constants between the width and the tile
+    "totals": (softmax.totals_kernel, softmax.totals_tiling(HALF), (256, "tf32")),
+    "gradient": (softmax.gradient_kernel, softmax.gradient_tiling(HALF), (256, "tf32")),
+    "fold": (fold.fold_kernel, fold.tiling(128, HALF.dtype), (256, "tf32")),
+    "unfold": (fold.unfold_kernel, fold.tiling(128, HALF.dtype), (triton.language.bfloat16, "tf32")),
+    "beam": (beam.beam_kernel, beam.tiling(256), (8,)),
 }
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_compiles(name, capability):
-    kernel, tile, option = KERNELS[name]
+    kernel, tile, options = KERNELS[name]
     types = {argument: kind for kind, names in POINTERS.items() for argument in names.split()}
-    constants = dict(zip(kernel.arg_names[-5:], (256, option, *tile[:3])))
+    values = 256, *options, *tile[:3]
+    constants = dict(zip(kernel.arg_names[-len(values) :], values))
     signature = {arg: "constexpr" if arg in constants else types.get(arg, "i32") for arg in kernel.arg_names}
     aligned = {
         (index,): [["tt.divisibility", 16]]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy
-from hrnfast.head import sweep
+from hrnfast.head import sweep, totals
 from hrnfast.head.layout import CLASSES, layout_of
 from hrnfast.head.search import beam_topk
 from tests.head.layers import assert_matches_oracle, random_head
@@ -26,8 +26,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 @pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request, monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(sweep, "uses_triton", lambda device, dtype: True)
-        monkeypatch.setattr(sweep, "_planes", lambda sweep, device: 2)
+        for module in (sweep, totals):
+            monkeypatch.setattr(module, "uses_triton", lambda device, dtype: True)
     return request.param
 
 
@@ -50,11 +50,11 @@ def test_loss_with_removed_nodes_and_an_ignored_nan(kind, device):
     assert head.loss(features, target, reduction="none").isnan().nonzero().tolist() == [[3]]
 
 
-@pytest.mark.parametrize("kind", ["hrn", "flat"])
-def test_smoothing_in_several_blocks(kind, device, small_blocks):
-    tax = random_tree(4, size=200, for_loss=True)
+@pytest.mark.parametrize(("kind", "size"), [("hrn", 261), ("hrn", 131), ("flat", 200)])  # wide and tall
+def test_smoothing_in_several_blocks(kind, size, device, small_blocks):
+    tax = random_tree(4, size=size, for_loss=True)
     head, features, target = random_head(tax, kind, 135, width=32, dtype=torch.float32, device=device)
-    assert_matches_oracle(head, features, target, 1e-5, torch.rand(200), label_smoothing=0.3)
+    assert_matches_oracle(head, features, target, 1e-5, torch.rand(size), label_smoothing=0.3)
 
 
 def test_spines_of_several_steps(device):

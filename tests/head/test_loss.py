@@ -58,12 +58,15 @@ def test_narrow_types(kind, rows, nodes, dtype, tolerance, device, small_blocks)
 
 
 @every_kind
-def test_autocast_keeps_float32_gradients(kind, device):
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(20, torch.bfloat16), (210, torch.bfloat16), (20, torch.float16)]
+)
+def test_autocast_keeps_float32_gradients(kind, rows, dtype, device):
     head, features, target = random_head(
-        random_tree(2, 200, True), kind, 20, 16, dtype=torch.float32, device=device
+        random_tree(2, 200, True), kind, rows, 16, dtype=torch.float32, device=device
     )
-    with torch.autocast(device, torch.bfloat16):
-        assert_matches_oracle(head, features.detach().bfloat16().requires_grad_(), target, 1e-2)
+    with torch.autocast(device, dtype):
+        assert_matches_oracle(head, features.detach().to(dtype).requires_grad_(), target, 1e-2)
 
 
 @every_kind
@@ -107,7 +110,9 @@ def test_a_batch_without_labels_gives_zero(kind, rows, device):
 
 @every_kind
 def test_strided_inputs_frozen_parts_and_a_second_backward(kind, device):
-    head, features, target = random_head(random_tree(2, for_loss=True), kind, 6, device=device)
+    head, features, target = random_head(
+        random_tree(2, for_loss=True), kind, 6, dtype=torch.float32, device=device
+    )
     expected = torch.autograd.grad(head.loss(features, target), [features, head.weight])
     for index in (0, 1):
         x, weight = (
@@ -117,7 +122,7 @@ def test_strided_inputs_frozen_parts_and_a_second_backward(kind, device):
         loss = linear_tree_loss(x, weight, head.bias.detach(), target.int(), head.taxonomy, kind)
         for _ in range(2):
             assert_near(
-                torch.autograd.grad(loss, (x, weight)[index], retain_graph=True)[0], expected[index], 1e-12
+                torch.autograd.grad(loss, (x, weight)[index], retain_graph=True)[0], expected[index], 1e-6
             )
 
 
@@ -241,6 +246,24 @@ def test_bad_arguments(change, error, message):
     }
     with pytest.raises(error, match=message):
         linear_tree_loss(**good | change, taxonomy=head.taxonomy)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["hrn", "flat"])
+def test_a_step_replays_as_a_cuda_graph(kind):
+    head, features, target = random_head(
+        random_tree(2, 300, True), kind, 8, 32, dtype=torch.float32, device="cuda"
+    )
+
+    def step():
+        return torch.autograd.grad(head.loss(features, target), [features, *head.parameters()])
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    target.copy_(target.flip(0))
+    graph.replay()
+    torch.testing.assert_close(replayed, step())
 
 
 @pytest.mark.cuda

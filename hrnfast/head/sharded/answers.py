@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hrnfast.decoding import Prediction, TopK
-from hrnfast.head.layout import CLASSES, Layout, ancestors
+from hrnfast.head.layout import CLASSES, Layout
 from hrnfast.head.sharded.shard import Shard
 from hrnfast.ops import path_sum, subtree_sum
 
@@ -76,10 +76,8 @@ def decode(known: Beliefs, shard: Shard, layout: Layout, threshold: float | None
         alone = shard.merge_crown(subtree_sum(reached.float(), shard.plan)) == 1
         node = _best(known.marginals.log().where(reached & alone, -math.inf), known.sound, shard, 1).node
 
-    depth = layout.plan.depth
-    steps = layout.plan.depths[node] - torch.arange(depth, device=node.device)
-    path = ancestors(node[:, 0], layout.parents, depth).gather(1, steps.clamp(min=0)).where(steps >= 0, -1)
+    path = layout.paths(node[:, 0])
     local = shard.local(layout.enter[path]).where(path >= 0, -1)
     prob = shard.wire.stack(known.marginals.gather(1, local.clamp(min=0)).where(local >= 0, 0)).sum(0)
-    confidence = prob.gather(1, steps[:, :1]).where(known.sound, math.nan)
+    confidence = prob.gather(1, layout.plan.depths[node]).where(known.sound, math.nan)
     return Prediction(node[:, 0], confidence[:, 0], path, prob)

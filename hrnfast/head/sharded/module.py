@@ -16,13 +16,13 @@ from torch.distributed.tensor import Shard as Rows
 from hrnfast.decoding import Prediction, TopK, check_decoding
 from hrnfast.head.checks import check_features, checked_topk, layer_size
 from hrnfast.head.chunks import row_chunks
+from hrnfast.head.labels import Labels
 from hrnfast.head.layout import inverse, layout_of
-from hrnfast.head.loss import Labels
 from hrnfast.head.module import TreeHead
 from hrnfast.head.sharded import answers
 from hrnfast.head.sharded.shard import Shard
 from hrnfast.head.sharded.wire import Wire
-from hrnfast.head.totals import exact_dtype, row_totals, surprise
+from hrnfast.head.totals import exact_dtype, row_totals
 from hrnfast.losses import check_options, checked_target
 from hrnfast.ops.checks import plan_of
 from hrnfast.taxonomy.tree import Taxonomy
@@ -126,9 +126,9 @@ class ShardedTreeHead(nn.Module):
         totals = row_totals(features, weight, bias, labels.node, self.layout, self.shard.columns, self.kind)
         totals = totals[..., :2].where(labels.kept[:, None, None], 0)
         totals = self.wire.exchange(totals, counts, [len(target)] * world, scale=1 / world)
-        losses, _ = surprise(totals.unflatten(0, (world, len(target))).logsumexp(0), self.kind)
-        labels = Labels(*(field.split(counts)[self.wire.rank] for field in labels))
-        return labels.reduce(labels.weigh(losses), reduction)
+        totals = totals.unflatten(0, (world, len(target))).logsumexp(0)
+        own = slice(sum(counts[: self.wire.rank]), sum(counts[: self.wire.rank + 1]))
+        return labels._replace(target=target, node=labels.node[own]).loss(totals, self.kind, reduction)
 
     def decode(
         self, features: Tensor, threshold: float | None = None, temperature: float = 1.0

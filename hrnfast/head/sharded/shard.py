@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hrnfast.head.layout import Columns, Layout, ancestors, cut, inverse
+from hrnfast.head.layout import Columns, Layout, cut, inverse
 from hrnfast.head.sharded.wire import Wire
 from hrnfast.taxonomy.plan import Plan
 
@@ -28,8 +28,8 @@ class Shard:
         self.rows = runs[wire.rank]
         cuts = [0, *(int(enter[run[0]]) for run in runs[1:]), size]
         self.start, self.stop = cuts[wire.rank : wire.rank + 2]
-        above = ancestors(layout.parents[at[cuts[:-1]]], layout.parents, layout.plan.depth)
-        spines = [enter[nodes[nodes >= 0]].flip(0) for nodes in above]  # as positions, from the top
+        above = layout.paths(layout.parents[at[cuts[:-1]]])
+        spines = [enter[nodes[nodes >= 0]] for nodes in above]  # as positions, from the top
         spine = spines[wire.rank]
 
         # Who sends which of its weight rows for the others' spines.
@@ -56,7 +56,8 @@ class Shard:
 
         if kind == "hrn":
             keys = positions[:-1].masked_fill(local < self.height, -1)
-            self.columns = Columns(local, keys, cut(local, parents, leave, layout.plan.depth), self.plan)
+            tiles = cut(local, parents, leave, layout.plan.depth)
+            self.columns = Columns(local, keys, tiles, self.plan, self.height)
         else:
             keys, order = layout.keys(kind, self.rows).sort()
             self.columns = Columns(order, keys)

@@ -55,7 +55,7 @@ def plot(curve):
             axes.annotate(row["threshold"] or "none", place, (4, 4), textcoords="offset points", size=8)
     axes.set(xlabel="specificity (1 = a single class)", ylabel="answers on the true path")
     axes.set_title("resnet50.a1_in1k, labelled by threshold", size=10)
-    axes.margins(0.07)
+    axes.margins(0.1)
     axes.grid(alpha=0.3)
     figure.savefig(ROOT / "docs" / "flat_imagenet.png", dpi=110)
 

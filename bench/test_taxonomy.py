@@ -99,7 +99,7 @@ def test_build_a_million_nodes(race, constructor):
     race(lambda: getattr(Taxonomy, constructor)(given), {}, rounds=1)
 
 
-@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize("rows", [1, 8, 64])
 @pytest.mark.parametrize("rank", ["genus", "family", "phylum"])
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])
 def test_roll_up(race, order, rank, rows):

@@ -87,9 +87,12 @@ class Lookup:
         if isinstance(label, str) and not (found := self.called(path[0])) and SEPARATOR in label:
             return self.find(label.split(SEPARATOR), lenient, rank)
         if not isinstance(label, str):
-            found = self._at(path)
+            found = self.at(path)
             if lenient and not (found and self._of_rank(found, rank)):
-                found = [node for node in self.called(path[-1]) if self._passes(node, path[:-1])] or found
+                named = self.called(path[-1]) or self.called(
+                    " ".join(path[-2:])
+                )  # an epithet, after its genus
+                found = [node for node in named if self._passes(node, path[:-1])] or found
         if len(found) > 1:
             found = self._of_rank(found, rank) or found
         if len(found) > 1 and lenient and isinstance(label, str):
@@ -121,8 +124,8 @@ class Lookup:
             or self._by_display_name[name]
         )
 
-    def _at(self, path: list[str]) -> list[int]:
-        nodes = [-1]
+    def at(self, path: Sequence[object]) -> list[int]:
+        nodes = [-1] if path else []
         for name in path:
             nodes = [child for parent in nodes for child in self._by_parent[parent, name]]
         return nodes

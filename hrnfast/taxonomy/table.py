@@ -113,25 +113,32 @@ class Table:
 
     def title_rows(self) -> int:
         """How many rows at the top are comments, or stand apart from the rest and are no part of any path."""
-        rows, lines = self.rows, self.lines
-        start = next((at for at, row in enumerate(rows) if not row[0].startswith("#")), len(rows) - 1)
-        for at in range(start, min(start + _TITLE_ROWS, len(rows) - 1)):
+        rows, lines, start = self.rows, self.lines, 0
+        for at in range(len(rows) - 1):
             text = rows[at][0]
-            if len(rows[at]) > 1 or ">" in text or any(text in row[0] for row in rows[at + 1 :]):
+            if text.startswith("#"):
+                start = at + 1
+                continue
+            listed = len(rows[at]) > 1 or ">" in text or ("/" in text and " " not in text)
+            if listed or at >= start + _TITLE_ROWS or any(text in row[0] for row in rows[at + 1 :]):
                 break
             double_spaced = lines[-1] - lines[at] >= 2 * (len(rows) - 1 - at)
-            if lines[at + 1] > lines[at] + 1 and not double_spaced:
-                return at + 1
+            if not start and lines[at + 1] > lines[at] + 1 and not double_spaced:
+                start = at + 1
         return start
 
     def below(self, start: int) -> "Table":
         return self.take(range(start, len(self.rows))) if start else self
 
     def without_title(self) -> "Table":
-        """For rows of several cells: drop comments at the top, and lone cells that nothing refers to."""
+        """For rows of several cells: drop the comments and titles at the top, which nothing refers to."""
         for at, row in enumerate(self.rows):
-            lone = len(row) == 1 < self.width and at < _TITLE_ROWS and not self.recurs(row[0], at)
-            if not lone and not row[0].startswith("#"):
+            if row[0].startswith("#"):
+                continue
+            # A title's own comma or space may split it, but then an empty row has to follow.
+            apart = self.lines[at + 1 : at + 2] > [self.lines[at] + 1] and self.width == 2
+            titled = len(row) == 1 < self.width or (apart and (len(row) > 2 or " " in "".join(row)))
+            if not titled or at >= _TITLE_ROWS or any(self.recurs(cell, at) for cell in row):
                 break
         return self.below(at)
 
@@ -139,6 +146,13 @@ class Table:
         return any(
             cell in row and row != self.rows[after] for row in itertools.islice(self.rows, after + 1, None)
         )
+
+    def distinct(self) -> "Table":
+        first: dict[Row, int] = {}
+        return self.take(at for at, row in enumerate(self.rows) if first.setdefault(row, at) == at)
+
+    def with_header(self, header: Sequence[str]) -> "Table":
+        return Table([tuple(header), *self.rows], [0, *self.lines]).under_header(0)
 
     def under_header(self, at: int) -> "Table":
         """The rows below row `at`, with that row as their header."""

@@ -27,7 +27,7 @@ _TENSORS = ("parents", "leaves", "classes", "rank_of", "depths")
 
 
 class Taxonomy:
-    """A forest of N named nodes, of which C are a model's classes. Neither names nor ranks are unique.
+    """A forest of N named nodes, of which C are a model's classes. A name need not be unique.
 
     Every constructor but `from_parents` numbers the leaves first, in order of first appearance.
     """
@@ -156,11 +156,16 @@ class Taxonomy:
             np.array(texts, dtype=object)[old] if texts else None
             for texts in (draft.names, draft.source_ids, draft.display_names)
         )
-        rank_of = np.array(draft.rank_of)[old] if draft.rank_of else None
-        more = {"rank_of": rank_of, "source_ids": source_ids, "display_names": display_names}
-        return cls.from_parents(
-            new[parents[old]], names, ranks=draft.ranks or None, classes=new[classes], **more
-        ), new
+        taxonomy = cls(
+            new[parents[old]],
+            names,
+            ranks=draft.ranks or None,
+            rank_of=np.array(draft.rank_of)[old] if draft.rank_of else None,
+            classes=new[classes],
+            source_ids=source_ids,
+            display_names=display_names,
+        )
+        return taxonomy, new
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Taxonomy:
@@ -251,7 +256,8 @@ class Taxonomy:
         return allowed if names is None else allowed & self._within(names)
 
     def _within(self, clades: Iterable[Label]) -> Tensor:
-        nodes = [self.index(clade) for clade in ([clades] if isinstance(clades, str) else clades)]
+        one = isinstance(clades, str | int) or (isinstance(clades, tuple) and self._lookup.at(clades))
+        nodes = [self.index(clade) for clade in ([clades] if one else clades)]  # type: ignore[arg-type]
         enter, leave = self.plan.enter.long(), self.plan.leave.long()
         opened, closed = (torch.bincount(at[nodes], minlength=len(self) + 1) for at in (enter, leave))
         return (opened - closed).cumsum(0)[enter[self.classes]] > 0

@@ -20,7 +20,7 @@ CHANGES = "changes.csv"
 def carry(model: Method, taxonomy: Taxonomy, renames: Renames = ()) -> tuple[Method, Changes]:
     """A copy of `model` for `taxonomy`, in which every node that stays, moved or not, keeps its weights.
 
-    A new leaf starts as the mean of its siblings, so it never outscores them all before it is trained.
+    A new leaf starts as the mean of its siblings, so that it does not stand out before it is trained.
     Of the calibration, only the temperature is kept. See `compare` for `renames`.
     """
     if model.backbone is None or not (old_rows := model.node_rows()):
@@ -31,8 +31,10 @@ def carry(model: Method, taxonomy: Taxonomy, renames: Renames = ()) -> tuple[Met
     if len(changes.added) == len(taxonomy):
         raise ValueError("the new taxonomy has no node in common with the model's; give renames (--renames)")
     source, options = torch.tensor(changes.source), dict(model.options)
-    if isinstance(model, HRN) and len(model.level_nodes) > 1:
+    if isinstance(model, HRN) and not model.fused and model.tree_kind != "flat":
         options["level_of"] = _levels(model.level_of, source, taxonomy)
+    elif not isinstance(model, HRN):
+        _refuse_new_levels(changes)
     with torch.random.fork_rng(devices=[]):
         carried = type(model)(taxonomy, model.backbone, False, **options)
     if model.preprocessing is not None and carried.trunk is not None:
@@ -73,7 +75,17 @@ def _levels(old_levels: Tensor, source: Tensor, taxonomy: Taxonomy) -> list[int]
         if levels[node] < 0:
             parent = parents[node]
             levels[node] = of_children.get(parent, min(levels[parent] + 1, last) if parent >= 0 else 0)
+    if len(set(levels)) <= last:
+        raise ValueError("the new taxonomy leaves a whole level of the network empty, so train a new run")
     return levels
+
+
+def _refuse_new_levels(changes: Changes) -> None:
+    """The other networks tie an output layer to each level, where a row from another would mean nothing."""
+    old, new = (tree.depths.tolist() for tree in (changes.old, changes.new))
+    for node, source in enumerate(changes.source):
+        if source >= 0 and old[source] != new[node]:
+            raise ValueError(f"{changes.new.names[node]!r} changes its depth, which only an HRN can follow")
 
 
 def _rows(old: Tensor, row_of: Tensor, nodes: Tensor, taxonomy: Taxonomy, flat: bool) -> Tensor:

@@ -3,6 +3,7 @@ import torch
 
 import hrnfast
 from hrnfast import HRN, Taxonomy, runs
+from hrnfast.models import method_class
 from hrnfast.taxonomy.changes import compare
 
 
@@ -62,8 +63,29 @@ def test_kept_nodes_keep_their_scores(options):
     torch.testing.assert_close(
         after[:, kept], before[:, [changes.source[node] for node in kept]], atol=1e-3, rtol=1e-5
     )
-    siblings = after[:, [NEW.index("c"), NEW.index("d")]]
-    torch.testing.assert_close(after[:, NEW.index("fresh")], siblings.mean(1), atol=1e-3, rtol=1e-5)
+    state, fresh, siblings = carried.state_dict(), NEW.index("fresh"), [NEW.index("c"), NEW.index("d")]
+    rows = [
+        dict(zip(nodes.tolist(), state[name]))
+        for name, nodes in carried.node_rows().items()
+        if fresh in nodes
+    ]
+    assert rows
+    for row in rows:
+        torch.testing.assert_close(row[fresh], sum(row[node] for node in siblings) / 2)
+
+
+def test_another_method_is_carried_while_depths_stay():
+    model, features = method_class("hmcn")(OLD, 8).eval(), torch.randn(3, 8)
+    carried, changes = hrnfast.carry(model, tree("X/Y/z X/E/f A/B/d A/B/c"))
+    torch.testing.assert_close(carried.node_scores(features), model.node_scores(features)[:, changes.source])
+    with pytest.raises(ValueError, match="'f' changes its depth"):
+        hrnfast.carry(model, NEW)
+
+
+@pytest.mark.parametrize(("new", "message"), [("p/q", "no node in common"), ("A/B A/E", "whole level")])
+def test_what_cannot_be_carried_is_refused(new, message):
+    with pytest.raises(ValueError, match=message):
+        hrnfast.carry(HRN(OLD, 8), tree(new))
 
 
 def test_a_run_is_carried_to_swapped_lines_by_identity(command, write, tmp_path):

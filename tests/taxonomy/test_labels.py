@@ -74,6 +74,12 @@ def test_the_columns_need_not_be_the_taxonomys(write, content):
     assert read_labels(write(content), TREE).target.tolist() == [2]
 
 
+def test_epithets_and_binomials_find_each_other(write):
+    for known, label in ("alba", "Exus alba"), ("Exus alba", "alba"):
+        tax = Taxonomy.from_paths([("Exus", known)], ("genus", "species"))
+        assert read_labels(write(f"path,genus,species\na,Exus,{label}\n"), tax).target.tolist() == [0]
+
+
 def test_a_coarse_label_under_a_namesake_stays_coarse(write):
     tax = Taxonomy.from_paths(
         [("Airbus", "A320", "A320"), ("Airbus", "A320", "A319")], ("make", "family", "variant")

@@ -31,11 +31,16 @@ SEVEN = ("kingdom", "phylum", "class", "order", "family", "genus", "species")
         "A,B,c\nA,B,d\nA,e\n",
         "A/B/c\nA/B/d\nA/e\n",
         "Our shop\n\nA\nA > B > c\nA > B > d\nA > e\n",
+        "Our shop\n# version 1\nA > B > c\nA > B > d\nA > e\n",
+        "Our shop\n51 - A > B > c\n52 - A > B > d\n3 - A > e\n",
         "# version 1\n7 - A\n50 - A > B\n51 - A > B > c\n52 - A > B > d\n3 - A > e\n",
         "# one\n# two\n\ngid://s/T/a     : A\ngid://s/T/a-1-1 : A > B > c\n"
         "gid://s/T/a-1-2 : A > B > d\ngid://s/T/a-2 : A > e",
         "id,category\n1,A > B > c\n2,A > B > d\n3,A > e\n",
         "name,id,parent_id\nc,7,6.0\nA,5,\nB,6,5\nd,8,6\ne,9,5\n",
+        "Our tree, May 2024\n\nA,B\nB,c\nB,d\nA,e\n",
+        "A B\n\nB c\nB d\nA e\n",
+        "Our tree\nA -1\n\nB 0\nB 0\ne 0\nc 1\nd 1\n",
         "A -1\nB 0\ne 0\nc 1\nd 1\n",
         "taxonID\tparentNameUsageID\tacceptedNameUsageID\tscientificName\n"
         "1\t\t\tA\n2\t1\t2\tB\n3\t2\t\tc\n4\t2\t\td\n5\t1\t\te\n6\t\t5\told e",
@@ -124,6 +129,8 @@ def test_commas_and_dashes_in_paths_are_part_of_the_names(write):
     [
         ("kind,item\nA,x\nA,y\n", "format='ranks' or format='edges'", {"format": "ranks"}, 3),
         ("A,x\nB,y\nB,z\n", "format='ranks' or format='edges'", {"format": "edges"}, 5),
+        ("category,subcategory\nA,B\nB,c\n", "format='ranks' or format='edges'", {"format": "edges"}, 3),
+        ("over,under\nA,B\nB,c\n", "parent=", {"parent": "over"}, 3),
         ("x,A\ny,A\nA,R\n", "parent='2'", {"parent": "2"}, 4),
         ("genus,species,folder\nG,s,001\n", "'folder'.*ranks=", {"ranks": ["genus", "species"]}, 2),
         ("id,mother,name\n1,,A\n2,1,B\n3,1,C\n", "parent=", {"parent": "mother"}, 3),

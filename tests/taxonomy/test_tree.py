@@ -140,7 +140,7 @@ def test_mask_equals_a_test_of_each_path(seed):
     assert tax.mask(keep, drop=drop).tolist() == [bool(path & keep and not path & drop) for path in paths]
     assert tax.mask(drop=drop).tolist() == [not path & drop for path in paths]
     assert tax.mask(tax.names[0]).tolist() == [tax.names[0] in path for path in paths]
-    assert not tax.mask([]).any()
+    assert tax.mask(tax.path(0)).equal(tax.mask([0])) and not tax.mask([]).any()
 
 
 def test_it_is_immutable_and_survives_copying():

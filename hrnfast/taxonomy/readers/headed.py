@@ -21,6 +21,11 @@ def read_headed(table: Table, options: Options) -> Draft:
     parent = _parent_column(table, options)
     if parent is not None:
         return _read_links(table, parent, options)
+    if options.format is None and options.ranks is None and _may_be_edges(table):
+        raise ValueError(
+            f"two readings fit: names stand under both {table.header[0]!r} and {table.header[1]!r}. "
+            "Pass format='ranks' or format='edges' (--format)"
+        )
     draft, ends = read_lineages(table, options)
     _add_columns(draft, table, ends)
     return draft
@@ -88,6 +93,14 @@ def _parent_column(table: Table, options: Options) -> int | None:
             f"cannot tell how the columns {', '.join(table.header)} form a tree: {PARENT_OPTION}"
         )
     return None
+
+
+def _may_be_edges(table: Table) -> bool:
+    """Whether two columns such as category,subcategory link up into longer paths."""
+    if len(table.keys) != 2 or any(word in columns.LINNAEAN for word in table.keys):
+        return False
+    namesakes = {coarse for coarse, fine in table.rows if coarse == fine}
+    return bool(set(table.column(0)) & set(table.column(1)) - namesakes - {""})
 
 
 def _refers_to_rows(table: Table) -> bool:

@@ -61,10 +61,7 @@ def read_coco_categories(categories: list[dict[str, Any]], options: Options) -> 
     draft.hang_unranked(names, table.lines)
     shown = table.column(at) if (at := table.find(columns.DISPLAY)) is not None else names
     ids = [as_text(category.get("id")) for category in categories]
-    draft.source_ids, draft.display_names = (
-        draft.spread(draft.classes, ids),
-        draft.spread(draft.classes, shown),
-    )
+    draft.source_ids, draft.display_names = draft.spread(ends, ids), draft.spread(ends, shown)
     return draft, ids
 
 
@@ -181,22 +178,19 @@ def _read_mapping(data: dict[str, Any], options: Options) -> Draft:
         edges = [(parent, child) for parent, children in data.items() for child in children or [""]]
         if options.format != "paths" and any(child in data and child != parent for parent, child in edges):
             return read_edges(edges, range(1, len(edges) + 1), options.multiple_parents, "item")
-
-    def paths(value: Any, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-        yield above
-        for item in value.items() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            if isinstance(item, tuple) and as_text(item[1]) and not isinstance(item[1], list | dict):
-                raise ValueError(f"{item[0]!r} holds the value {item[1]!r}, where its children were expected")
-            name, below = (
-                item
-                if isinstance(item, tuple)
-                else (None, item)
-                if isinstance(item, list | dict)
-                else (item, None)
-            )
-            yield from paths(below, above if name is None else (*above, as_text(name)))
-
-    found = list(paths(data, ()))
+    found = list(_key_paths(data, ()))
     draft = Draft(ranks=options.ranks or (), unit="item")
     draft.add_paths(found, range(len(found)))
     return draft
+
+
+def _key_paths(below: Any, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    yield above
+    if isinstance(below, dict):
+        for name, value in below.items():
+            yield from _key_paths(value, (*above, as_text(name)))
+    elif isinstance(below, list):
+        for item in below:
+            yield from _key_paths(item if isinstance(item, dict | list) else {item: None}, above)
+    elif as_text(below):
+        raise ValueError(f"{above[-1]!r} holds the value {below!r}, where its children were expected")

@@ -43,7 +43,9 @@ def read_path_lines(
     # An id stands for one path. A top-level name with a dash in it starts many.
     named = {found[1]: found[2] for found in matches}
     if 2 * len(matches) > len(texts) and 2 * len(named) > len({found[0] for found in matches}) + 1:
-        for text, line in zip(texts, lines):
+        title = next(at for at, text in enumerate(texts) if ">" in text or _ID_THEN_PATH.fullmatch(text))
+        lines = lines[title:]
+        for text, line in zip(texts[title:], lines):
             if not _ID_THEN_PATH.fullmatch(text):
                 raise ValueError(f"{unit} {line} has no id before its path, as the others have: {text!r}")
         ids, texts = [found[1] for found in matches], [found[2] for found in matches]

@@ -8,7 +8,7 @@ from hrnfast.taxonomy.links import SeveralParents, read_edges, read_records
 from hrnfast.taxonomy.readers.headed import PARENT_OPTION, read_headed
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, inat_paths, mostly_arrows, read_path_lines
-from hrnfast.taxonomy.table import Row, Table, open_text, read_rows
+from hrnfast.taxonomy.table import Table, open_text, read_rows
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+")
@@ -42,8 +42,13 @@ def read_text(path: Path, options: Options) -> Draft:
         or 2 * sum("/" in text for text in texts) >= len(texts)
     ):
         return _read_lines(table, options)
-    words = Table([tuple(text.split()) for text in texts], table.lines).below(table.title_rows())
+    words = Table([tuple(text.split()) for text in texts], table.lines)
+    if options.format is None and (darknet := _darknet_rows(words)):
+        return _read_darknet(darknet, path)
     if options.format != "children":  # pairs, perhaps below a title
+        title = table.title_rows()
+        if not any(words.recurs(word, at) for at in range(title) for word in words.rows[at]):
+            words = words.below(title)
         words = words.below(next((at for at, row in enumerate(words.rows[:4]) if len(row) == 2), 0))
     if options.format is None and (words.width != 2 or any(len(row) != 2 for row in words.rows[:200])):
         raise ValueError(
@@ -70,8 +75,8 @@ def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
     """Rows of cells under no header that we know."""
     table, layout = whole.without_title(), options.format
     rows, widest = table.rows, max(map(len, table.rows))
-    if layout is None and _is_darknet(rows):
-        return _read_darknet(table, path)
+    if layout is None and (darknet := _darknet_rows(whole)):
+        return _read_darknet(darknet, path)
     if layout == "ids" or (options.parent is not None and widest > 2):
         return _read_numbered(table, widest, options)
     if layout == "edges" or (layout is None and table.width <= 2 and widest == 2):
@@ -106,7 +111,8 @@ def _read_pairs(table: Table, options: Options) -> Draft:
     if options.format is None and options.parent is None and not any(map(table.recurs, table.rows[0])):
         raise ValueError(
             f"two readings fit: line {table.lines[0]} may be a header over two ranks, or the first of a list "
-            "of parent,child edges. Pass format='ranks' or format='edges' (--format)"
+            "of parent,child edges. Pass format='ranks' or format='edges' (--format). "
+            f"If it is a header over edges, {PARENT_OPTION}"
         )
     try:
         return read_edges(
@@ -128,18 +134,13 @@ def _read_numbered(table: Table, width: int, options: Options) -> Draft:
         raise ValueError(f"there is no header: {PARENT_OPTION}, counting from 1")
     header = ["id", "name", *(f"cell{at}" for at in range(width))][: width - 1]
     header.insert(parent, "parent_id")
-    return read_headed(
-        Table([tuple(header), *table.rows], [0, *table.lines]).under_header(0),
-        Options(multiple_parents=options.multiple_parents),
-    )
+    return read_headed(table.with_header(header), Options(multiple_parents=options.multiple_parents))
 
 
 def _read_speciesnet(table: Table) -> Draft:
     """uuid;class;order;family;genus;epithet;common name, one line a model column."""
     header = ["id", *SEVEN_RANKS[2:], "common name"]
-    table = Table([tuple(header), *table.rows], [0, *table.lines]).under_header(0)
-    first = {row: at for at, row in reversed(list(enumerate(table.rows)))}
-    table = table.take(sorted(first.values()))  # two columns for one taxon have two ids
+    table = table.with_header(header).distinct()  # two columns for one taxon have two ids
     draft = Draft(ranks=SEVEN_RANKS[2:])
     draft.classes = draft.add_paths(table.select(range(1, 6)), table.lines)
     draft.hang_unranked(table.column(6), table.lines)
@@ -147,9 +148,15 @@ def _read_speciesnet(table: Table) -> Draft:
     return draft
 
 
-def _is_darknet(rows: list[Row]) -> bool:
-    numbered = all(len(row) == 2 and _NUMBER.fullmatch(row[1]) for row in rows)
-    return numbered and rows[0][1] == "-1" and not _NUMBER.fullmatch(rows[0][0])
+def _darknet_rows(table: Table) -> Table | None:
+    """The rows from the first top-level one on, if each is a name and a number."""
+    for at, row in enumerate(table.rows[:4]):
+        if len(row) == 2 and _NUMBER.fullmatch(row[1]):
+            numbered = all(len(row) == 2 and _NUMBER.fullmatch(row[1]) for row in table.rows[at:])
+            if numbered and row[1] == "-1" and not _NUMBER.fullmatch(row[0]):
+                return table.below(at).distinct()
+            break
+    return None
 
 
 def _read_darknet(table: Table, path: Path) -> Draft:

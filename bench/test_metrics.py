@@ -13,9 +13,11 @@ from hiclass import metrics as hiclass
 from sklearn import metrics as sklearn
 
 from bench.trees import tree
-from hrnfast import decode, marginals
+from hrnfast import HRN, decode, marginals, read_labels, runs
+from hrnfast.images import Preprocessing
 from hrnfast.metrics import LabelSetMetrics, TreeMetrics
 from hrnfast.taxonomy.relations import Relations
+from tests.conftest import command  # noqa: F401
 
 BATCH = 256
 
@@ -103,3 +105,19 @@ def test_figures_of_sets(race, name, rows):
         return sklearn.average_precision_score(leaf_truth, leaf_scores)
 
     race(ours, {"scikit-learn": peer}, rounds=3, map_error=float(f"{abs(ours() - peer()):.1e}"))
+
+
+@pytest.mark.parametrize(("name", "option"), [("predict", "--explain"), ("evaluate", "--report")])
+def test_pictures(race, command, data, tmp_path, name, option):  # noqa: F811
+    """The whole command on 128 of CUB's images, with an untrained ResNet-50 at 160 px."""
+    header, *rows = (data / "cub/test.csv").read_text().splitlines()
+    (tmp_path / "images").symlink_to(data / "cub/images")
+    (labels := tmp_path / "labels.csv").write_text("\n".join([header, *rows[::23][:128]]))
+    model = HRN(read_labels(data / "cub/test.csv").taxonomy, "resnet50", False, blocks="lean")
+    model.preprocessing = Preprocessing(160, 160)
+    runs.save(model, tmp_path / "run")
+
+    def run(*options):
+        assert command(name, tmp_path / "run", labels, *options).code == 0
+
+    race(lambda: run(option, tmp_path / "out.html"), {"plain": run}, rounds=2)

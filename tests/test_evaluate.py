@@ -232,20 +232,29 @@ def test_what_does_not_fit_the_model_is_named(command, table, photos, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_200_batches_take_the_memory_of_2():
+def test_200_batches_take_the_memory_of_2(photos, tmp_path):
+    paths = [("o", f"f{i // 50}", f"s{i}") for i in range(10_000)]
+    model = hrnfast.HRN(
+        hrnfast.Taxonomy.from_paths(paths, RANKS), "test_resnet", False, blocks="lean", level_width=8
+    )
+    model.preprocessing = Preprocessing(96, 96)
+    runs.save(model, tmp_path / "run")
+    rows = [[f"{i}.png", *paths[i]] for i in range(1600)]
+    for name, *_ in rows:
+        (tmp_path / name).symlink_to(photos[0] / photos[1][0][0])
+    for batches in 2, 200:
+        write(tmp_path / f"{batches}.csv", ["path", *RANKS], rows[: 8 * batches])
     script = """
-import re, torch, hrnfast
-tree = hrnfast.Taxonomy.from_paths([(f"g{i // 20}", f"s{i}") for i in range(1000)])
-paths = hrnfast.TreeMetrics(tree)
-scores, target = torch.randn(256, len(tree)), torch.arange(256)
-batch = hrnfast.decode(scores, tree), target, hrnfast.marginals(scores, tree)
-for step in range(200):
-    paths.update(*batch)
-    if step in (1, 199):
-        print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+import re, sys, pytest
+from hrnfast.cli import main
+for labels in "2.csv", "200.csv":
+    for command in ["predict", "-o", "answers.csv"], ["evaluate"]:
+        assert not pytest.raises(SystemExit, main, [*command, "run", labels, "--batch-size", 8]).value.code
+    print("peak", re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-    early, late = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert late - early < 20_000  # kB; the marginals alone would take 215,000
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    early, late = map(int, re.findall(r"peak (\d+)", output))
+    assert late - early < 25_000  # kB; the pixels alone would take 43,000, and the scores 64,000
 
 
 @pytest.mark.cuda

@@ -225,6 +225,19 @@ def test_batches_and_ignored_rows_change_nothing():
     assert flat(metrics.compute()) == approx(flat(expected))
 
 
+def test_the_forms_of_answer_mix_and_their_tensors_may_be_reused():
+    scores, target = noisy(rows=1500)
+    prediction, expected = decode(scores, EVEN), score(scores, target, EVEN)
+    metrics = TreeMetrics(EVEN)
+    for given in prediction.node, prediction.node, prediction.path, prediction:
+        metrics.update(given, target)
+    for tensor in *prediction, target:
+        tensor.zero_()
+    figures = metrics.compute()
+    assert figures["count"] == 6000 and figures["ece"] == approx(expected["ece"])
+    assert figures["accuracy"] == approx(expected["accuracy"])
+
+
 @pytest.mark.parametrize("kind", [TreeMetrics, LabelSetMetrics])
 def test_nothing_measured_is_null_in_json(kind):
     figures = json.loads(json.dumps(kind(SMALL).compute(), allow_nan=False))

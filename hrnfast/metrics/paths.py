@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from hrnfast.taxonomy.tree import Taxonomy
 
 CHUNK_SCORES = 1 << 20
+WAITING_ROWS = (
+    2048  # answers are counted this many at a time: for one batch, the calls cost more than the work
+)
 
 
 class TreeMetrics:
@@ -42,6 +45,7 @@ class TreeMetrics:
         self._reliability = Reliability(tree.ranks + 1, taxonomy.device)
         self._ranking = AveragePrecision(taxonomy.device)
         self._curve = SpecificityCurve(tree, self._specificity)
+        self._waiting: list[Tensor] = []
 
     @torch.no_grad()
     def update(
@@ -68,23 +72,19 @@ class TreeMetrics:
             given, target = given[kept], target[kept]
             prob, marginals = (None if values is None else values[kept] for values in (prob, marginals))
 
-        truth = tree.lineages(target)
         if marginals is not None:  # first, since it may refuse them
-            self._rank_nodes(marginals, target, truth)
-        true_ranks = tree.by_rank(truth)
-        if given.dim() == 1:
-            claims = tree.lineages(given)
-            answer, answered_ranks = given, tree.by_rank(claims)
-        else:
-            claims = self._with_ancestors(given)
-            answer = given.gather(1, tree.depths[given].argmax(1, keepdim=True))[:, 0]
-            answered_ranks = given if prob is None else tree.by_rank(given)
-        self._count_ranks(answered_ranks, true_ranks)
-        self._count_paths(claims, answer, target)
-        if prob is not None:
-            self._count_confidences(given, prob, answer, target, answered_ranks, true_ranks)
-            if marginals is not None:
+            self._rank_nodes(marginals, target)
+            if prob is not None:
                 self._curve.update(marginals, target)
+        batch = [given, target] if prob is None else [given, target, prob.clone()]
+        if [*map(Tensor.dim, batch)] == [*map(Tensor.dim, self._waiting)]:
+            # Joined at once, since many small tensors that outlive their batches would fragment the heap.
+            batch = [torch.cat(pair) for pair in zip(self._waiting, batch)]
+        else:
+            self._count_waiting()
+        self._waiting = batch
+        if len(batch[0]) >= WAITING_ROWS:
+            self._count_waiting()
 
     def severity(self, answer: Tensor, target: Tensor) -> Tensor:
         """[B]: the height above the leaves at which a wrong answer's path meets the label's; 0 if right."""
@@ -110,6 +110,24 @@ class TreeMetrics:
         # Such a row has no answer, and would pass for a cautious one.
         if decoded is not None and (decoded.confidence.isnan().to(target.device) & (target >= 0)).any():
             raise ValueError("a prediction has confidence NaN: its scores held NaN or +inf")
+
+    def _count_waiting(self) -> None:
+        if not self._waiting:
+            return
+        tree, (given, target, *prob) = self._tree, self._waiting
+        self._waiting = []
+        if given.dim() == 1:
+            claims = tree.lineages(given)
+            answer, answered_ranks = given, tree.by_rank(claims)
+        else:
+            claims = self._with_ancestors(given)
+            answer = given.gather(1, tree.depths[given].argmax(1, keepdim=True))[:, 0]
+            answered_ranks = tree.by_rank(given) if prob else given
+        true_ranks = tree.by_rank(tree.lineages(target))
+        self._count_ranks(answered_ranks, true_ranks)
+        self._count_paths(claims, answer, target)
+        if prob:
+            self._count_confidences(given, prob[0], answer, target, answered_ranks, true_ranks)
 
     def _with_ancestors(self, nodes: Tensor) -> Tensor:
         """Each row's nodes and all their ancestors, once each, among -1s."""
@@ -162,8 +180,8 @@ class TreeMetrics:
             counted=torch.cat([(answers >= 0) & (labels >= 0), judged >= 0], 1),
         )
 
-    def _rank_nodes(self, marginals: Tensor, target: Tensor, truth: Tensor) -> None:
-        tree, unknown = self._tree, None
+    def _rank_nodes(self, marginals: Tensor, target: Tensor) -> None:
+        tree, truth, unknown = self._tree, self._tree.lineages(target), None
         if not tree.is_leaf[target].all():
             position = tree.enter[:-1]
             unknown = (tree.enter[target, None] < position) & (position < tree.leave[target, None])
@@ -172,6 +190,7 @@ class TreeMetrics:
 
     def compute(self) -> dict[str, Any]:
         """The figures so far, as plain JSON. docs/metrics.md defines each."""
+        self._count_waiting()
         totals, ranks, counts = self._totals, self.taxonomy.ranks, self._counts[:, 1:]
         by_rank = counts.new_zeros(3, len(ranks) + 1).index_add_(1, self.taxonomy.rank_of + 1, counts)
         hits, answers, labels = by_rank[:, 1:].tolist()

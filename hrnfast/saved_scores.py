@@ -104,11 +104,16 @@ def answer(
     check_decoding(threshold, 1.0)
     rank = next((known for known in taxonomy.ranks if known.casefold() == rank.casefold()), rank)
     best = topk(scores, taxonomy, max(top, 1), kind, rank, allow)
-    upward = Relations(taxonomy).lineages(best.node[:, 0])
-    steps = (upward >= 0).sum(1, keepdim=True) - 1 - torch.arange(taxonomy.depth)
-    path = upward.gather(1, steps % taxonomy.depth)  # negative steps wrap round to the padding
+    path = paths_to(best.node[:, 0], taxonomy)
     prob = marginals(scores, taxonomy, kind, allow).gather(1, path.clamp(min=0))
     reached = (path >= 0) & (prob >= (threshold or 0))
     path, last = path.where(reached, -1), (reached.sum(1, keepdim=True) - 1).clamp(min=0)
     prob = prob.where(reached | prob.isnan(), 0)
     return Prediction(path.gather(1, last)[:, 0], prob.gather(1, last)[:, 0], path, prob), best
+
+
+def paths_to(nodes: Tensor, taxonomy: Taxonomy) -> Tensor:
+    """[B, D]: the path from the top down to each node, padded with -1."""
+    upward = Relations(taxonomy).lineages(nodes)
+    steps = (upward >= 0).sum(1, keepdim=True) - 1 - torch.arange(taxonomy.depth)
+    return upward.gather(1, steps % taxonomy.depth)  # negative steps wrap round to the padding

@@ -86,6 +86,11 @@ def test_a_coarse_label_is_left_out_of_finer_ranks_even_when_the_answer_is_wrong
     assert figures["precision"]["species"] == 1
 
 
+def test_a_species_given_for_a_shallow_leaf_costs_precision():
+    figures = judge(["B/x/s", "B/x/s"], ["C", "B/x/s"])
+    assert [figures[key]["species"] for key in ("precision", "accuracy", "answered")] == [0.5, 1, 1]
+
+
 def test_no_answer_is_not_wrong_and_not_specific():
     figures = judge([""], ["A/x/p"])
     assert (figures["correct"], figures["specificity"], figures["consistency"]) == (1, 0, 1)

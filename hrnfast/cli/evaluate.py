@@ -7,18 +7,16 @@ from typing import Annotated
 
 import typer
 
+from hrnfast.cli.predict import Accuracy, Threshold
+
 
 def evaluate(
     run: Annotated[Path, typer.Argument(help="A run folder, or an exported bundle.")],
     labels: Annotated[Path, typer.Argument(help="A label file or class folders, as for `train`.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
     report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML page here.")] = None,
-    threshold: Annotated[
-        float | None, typer.Option(help="Stop where the confidence falls below this.")
-    ] = None,
-    accuracy: Annotated[
-        float | None, typer.Option(help="Use the calibrated threshold for this share of right answers.")
-    ] = None,
+    threshold: Threshold = None,
+    accuracy: Accuracy = None,
     split: Annotated[
         str | None,
         typer.Option(help="Rows to take from a `split` column, or `all`. By default test, else val."),
@@ -26,14 +24,19 @@ def evaluate(
     features: Annotated[
         Path | None, typer.Option(help="A .npy file of precomputed features, one row for each row of labels.")
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1)] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="By default it follows the image size.")
+    ] = None,
     device: Annotated[str | None, typer.Option(help="By default a GPU if there is one.")] = None,
+    half: Annotated[bool, typer.Option(help="Run a run's convolutions in float16 on a GPU.")] = True,
 ) -> None:
     """Measure a model against labels at any mix of ranks."""
     from hrnfast.deploy import Predictor
     from hrnfast.report import evaluation, tables
 
-    predictor = Predictor(run, device=device, threshold=threshold, accuracy=accuracy, batch_size=batch_size)
+    predictor = Predictor(
+        run, device=device, threshold=threshold, accuracy=accuracy, batch_size=batch_size, half=half
+    )
     figures = evaluation.evaluate(
         predictor,
         labels,

@@ -39,8 +39,8 @@ class TreeMetrics:
         deepest = subtree_max(taxonomy.depths[None].float(), taxonomy.plan)[0].long()
         self._heights = torch.cat([deepest, deepest.max()[None]]) - tree.depths
         self._totals: Counter[str] = Counter()
-        # Hits, answers and labels of each node. Column 0 takes the padding.
-        self._counts = torch.zeros(3, len(taxonomy) + 1, dtype=torch.int64, device=taxonomy.device)
+        # Each node's hits, answers and labels, and its labels that got an answer. Column 0 takes the padding.
+        self._counts = torch.zeros(4, len(taxonomy) + 1, dtype=torch.int64, device=taxonomy.device)
         # One column for each rank, and a last one for the answer itself.
         self._reliability = Reliability(tree.ranks + 1, taxonomy.device)
         self._ranking = AveragePrecision(taxonomy.device)
@@ -124,10 +124,12 @@ class TreeMetrics:
             answer = given.gather(1, tree.depths[given].argmax(1, keepdim=True))[:, 0]
             answered_ranks = tree.by_rank(given) if prob else given
         true_ranks = tree.by_rank(tree.lineages(target))
-        self._count_ranks(answered_ranks, true_ranks)
+        # A leaf's label is complete: an answer at a rank that it lacks is known to be wrong.
+        judged = answered_ranks.where((true_ranks >= 0) | tree.is_leaf[target, None], -1)
+        self._count_ranks(judged, true_ranks)
         self._count_paths(claims, answer, target)
         if prob:
-            self._count_confidences(given, prob[0], answer, target, answered_ranks, true_ranks)
+            self._count_confidences(given, prob[0], answer, target, judged, true_ranks)
 
     def _with_ancestors(self, nodes: Tensor) -> Tensor:
         """Each row's nodes and all their ancestors, once each, among -1s."""
@@ -140,8 +142,8 @@ class TreeMetrics:
         return closed
 
     def _count_ranks(self, answers: Tensor, labels: Tensor) -> None:
-        hits, judged = labels.where(answers == labels, -1), answers.where(labels >= 0, -1)
-        nodes = torch.stack([hits, judged, labels]).flatten(1) + 1
+        hits, answered = labels.where(answers == labels, -1), labels.where(answers >= 0, -1)
+        nodes = torch.stack([hits, answers, labels, answered]).flatten(1) + 1
         self._counts.scatter_add_(1, nodes, nodes.new_ones(1).expand_as(nodes))
 
     def _count_paths(self, claims: Tensor, answer: Tensor, target: Tensor) -> None:
@@ -177,7 +179,7 @@ class TreeMetrics:
         self._reliability.update(
             confidence=torch.cat([tree.by_rank(path, prob), prob.gather(1, depth)], 1),
             right=torch.cat([answers == labels, ~tree.contradicts(judged, target[:, None])], 1),
-            counted=torch.cat([(answers >= 0) & (labels >= 0), judged >= 0], 1),
+            counted=torch.cat([answers >= 0, judged >= 0], 1),
         )
 
     def _rank_nodes(self, marginals: Tensor, target: Tensor) -> None:
@@ -192,14 +194,14 @@ class TreeMetrics:
         """The figures so far, as plain JSON. docs/metrics.md defines each."""
         self._count_waiting()
         totals, ranks, counts = self._totals, self.taxonomy.ranks, self._counts[:, 1:]
-        by_rank = counts.new_zeros(3, len(ranks) + 1).index_add_(1, self.taxonomy.rank_of + 1, counts)
-        hits, answers, labels = by_rank[:, 1:].tolist()
+        by_rank = counts.new_zeros(4, len(ranks) + 1).index_add_(1, self.taxonomy.rank_of + 1, counts)
+        hits, _, labels, answered = by_rank[:, 1:].tolist()
         return {
             "count": int(totals["count"]),
             "accuracy": dict(zip(ranks, map(ratio, hits, labels))),
             "support": dict(zip(ranks, labels)),
-            "answered": dict(zip(ranks, map(ratio, answers, labels))),
-            **macro_by_rank(counts, self.taxonomy),
+            "answered": dict(zip(ranks, map(ratio, answered, labels))),
+            **macro_by_rank(counts[:3], self.taxonomy),
             "auprc": self._ranking.compute(),
             "hierarchical": pooled(totals["hits"], totals["claims"], totals["labels"]),
             "exact_match": ratio(totals["exact"], totals["count"]),

@@ -35,7 +35,10 @@ TREES = ("spectral", "greedy", "random")
 ALPHAS = (1, 0.7, 0.4, 0.2, 0.1, 0)
 # Each curve's points, as a fitted model and its settings.
 CURVES = {
-    **{f"{tree} tree, by depth": [(tree, {"depth": d}) for d in (*range(1, 9), None)] for tree in TREES},
+    **{
+        f"{tree} tree, by depth": [(tree, {"depth": d, "slack": 0}) for d in (*range(1, 9), None)]
+        for tree in TREES
+    },
     "relaxed, by overlap": [(f"alpha {alpha}", {}) for alpha in ALPHAS],
     **{f"{tree} tree, by slack": [(tree, {"slack": s}) for s in SLACKS] for tree in TREES[:2]},
     "relaxed (alpha 0.4), by slack": [("alpha 0.4", {"slack": s}) for s in SLACKS],

@@ -23,7 +23,7 @@ def held_out():
 
 
 @pytest.mark.parametrize("batch", [1, 1000])
-@pytest.mark.parametrize(("method", "slack"), [("spectral", 1.25), ("greedy", 1.25), ("relaxed", 0.5)])
+@pytest.mark.parametrize(("method", "slack"), [("spectral", 1.25), ("greedy", 1.25), ("relaxed", 0)])
 def test_predict(race, method, slack, batch):
     model = fitted(method).set_params(slack=slack)
     features, labels = held_out()

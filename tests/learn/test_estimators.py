@@ -83,6 +83,17 @@ def test_descending_is_cheaper_and_nearly_as_accurate(families, kind):
 
 
 @kinds
+def test_tune_meets_the_accuracy_or_falls_back_to_flat(families, kind):
+    x, y, test, truth = families(count=12, size=10, width=48, spread=0.5)
+    model = kind(depth=0).fit(x, y)
+    flat = model.score(test, truth)
+    assert model.tune(test, truth, 0.01).score(test, truth) >= 0.99 * flat
+    assert model.evaluations(test).mean() < 30
+    model.bias_[0] += 1000  # a root that is wrong half the time
+    assert model.tune(test, truth).depth == 0 and model.score(test, truth) == flat
+
+
+@kinds
 def test_linear_and_opaque_plugins_agree(families, kind):
     x, y, test, _ = families(count=3, size=4)
     compiled, opaque = (kind(estimator=node).fit(x, y) for node in (RidgeClassifier(), Recorder()))

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Sequence
+from copy import copy
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -57,6 +58,8 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
     slack: float
     train_fraction: float
     random_state: Any
+    weight_: Any  # [inner nodes + classes, d], or None where `models_` are not linear
+    bias_: Any
 
     def _fit(self, X: ArrayLike, y: ArrayLike, build: Callable[[Discriminant], Hierarchy]) -> Self:
         self._limits()
@@ -120,6 +123,22 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
         """How many binary classifiers ``predict`` evaluates for each row; one against the rest needs C."""
         return self._descend(X)[1]
 
+    def tune(self, X: ArrayLike, y: ArrayLike, max_loss: float = 0.03) -> Self:
+        """Set the least ``slack`` that loses at most this share of the flat accuracy on held-out samples.
+
+        Where that saves nothing, as when the classes form no groups, set ``depth=0`` instead.
+        """
+        if not 0 <= max_loss <= 1:
+            raise ValueError(f"max_loss must lie in [0, 1], not {max_loss!r}")
+        trial, y = copy(self), as_array(y)
+        needed = (1 - max_loss) * trial.set_params(depth=0).score(X, y)
+        for slack in (0.0, *(2 ** (step / 4) for step in range(-12, 21))):
+            if trial.set_params(depth=None, slack=slack).evaluations(X).mean() >= len(self.classes_):
+                break
+            if trial.score(X, y) >= needed:
+                return self.set_params(depth=None, slack=slack)
+        return self.set_params(depth=0)
+
     def save(self, path: str | PathLike) -> None:
         """Write the fitted classifier as a skops archive, which holds no pickle."""
         check_is_fitted(self, "hierarchy_")
@@ -135,7 +154,7 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def load(cls, path: str | PathLike, trusted: Sequence[str] = ()) -> Self:
-        """Read what ``save`` wrote. Types that skops does not know to be safe must be named in ``trusted``."""
+        """Read what ``save`` wrote. ``trusted`` names any types that skops does not know to be safe."""
         try:
             contents = _extras.require("skops.io", "cli").load(path, trusted=list(trusted))
         except (zipfile.BadZipFile, KeyError):
@@ -148,7 +167,8 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
         if name != cls.__name__:
             raise ValueError(f"{path} holds a {name}: use {name}.load")
         self = cls(**contents["parameters"])
-        vars(self).update({name: value for name, value in contents["fitted"].items() if name in FITTED})
+        for attribute in contents["fitted"].keys() & FITTED:
+            setattr(self, attribute, contents["fitted"][attribute])
         self.hierarchy_ = Hierarchy(*contents["hierarchy"])
         self.hierarchy_.check(len(self.classes_))
         rows = len(self.hierarchy_.children) + len(self.classes_)

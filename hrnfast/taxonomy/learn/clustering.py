@@ -80,7 +80,8 @@ def spectral_merges(affinity: np.ndarray) -> np.ndarray:
     """Split top down, the cheapest cut first; read backwards, the splits are merges."""
     count = len(affinity)
     merges = np.empty((count - 1, 2), np.int64)
-    waiting = [(*bisect(affinity, np.arange(count)), None)]
+    # Each cut that is known, with the cell of `merges` that will name it.
+    waiting: list[tuple] = [(*bisect(affinity, np.arange(count)), None)]
     heap = [(0.0, 0)]
     for row in reversed(range(count - 1)):
         _, left, right, slot = waiting[heapq.heappop(heap)[1]]

@@ -34,7 +34,8 @@ class TreeClassifier(TopDownClassifier):
         method: "spectral" splits top down, "greedy" merges bottom up.
         depth: descend this many nodes, then decide one against the rest. 0 is the flat classifier.
         slack: also follow the other branch while the node scores overruled on the way sum to less than
-            this. The default nodes score in standard deviations of a class. 0 follows one path.
+            this. The default nodes score in standard deviations of a class. 0 follows one path, as
+            in the paper.
         estimator: a scikit-learn classifier for the nodes and classes; linear discriminants by default.
         train_fraction: the share of each class on which inner nodes are trained.
         random_state: picks that share.
@@ -45,7 +46,7 @@ class TreeClassifier(TopDownClassifier):
         method: str = "spectral",
         *,
         depth: int | None = None,
-        slack: float = 0.0,
+        slack: float = 1.0,
         estimator: Any = None,
         train_fraction: float = 1.0,
         random_state: Any = 0,

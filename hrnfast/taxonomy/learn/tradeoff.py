@@ -46,7 +46,7 @@ def held_out_curves(features: np.ndarray, codes: np.ndarray, method: str) -> dic
     depths = (*range(1, 2 * len(sizes).bit_length()), None)
     return {
         FLAT: [point(depth=0)],
-        f"{method} tree, by depth": [point(depth=depth) for depth in depths],
+        f"{method} tree, by depth": [point(depth=depth, slack=0) for depth in depths],
         f"{method} tree, by slack": [point(slack=slack) for slack in SLACKS],
     }
 

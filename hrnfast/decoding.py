@@ -62,12 +62,9 @@ def topk(
     plan = plan_of(taxonomy)
     check_scores(scores, plan, kind)
     check_decoding(None, temperature)
-    if not isinstance(k, (int, Integral)):
-        raise TypeError(f"k must be an integer, not {type(k).__name__}")
-    if k < 1:
-        raise ValueError(f"k must be at least 1, not {k}")
-    allow, position = checked_allow(allow, scores, plan), _rank_position(plan, rank)
-    return TopK(*backend_for(scores).topk(scores, plan, kind, allow, int(k), position, temperature))
+    k, position = checked_topk(plan, k, rank)
+    allow = checked_allow(allow, scores, plan)
+    return TopK(*backend_for(scores).topk(scores, plan, kind, allow, k, position, temperature))
 
 
 def check_decoding(threshold: float | None, temperature: float) -> None:
@@ -75,6 +72,15 @@ def check_decoding(threshold: float | None, temperature: float) -> None:
         raise ValueError(f"threshold must lie in (0, 1], not {threshold}")
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive, not {temperature}")
+
+
+def checked_topk(plan: Plan, k: int, rank: str | int | None) -> tuple[int, int]:
+    """k, and the rank's position or -1 for the classes."""
+    if not isinstance(k, (int, Integral)):
+        raise TypeError(f"k must be an integer, not {type(k).__name__}")
+    if k < 1:
+        raise ValueError(f"k must be at least 1, not {k}")
+    return int(k), _rank_position(plan, rank)
 
 
 def _rank_position(plan: Plan, rank: str | int | None) -> int:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from hrnfast import decoding
 from hrnfast.ops.checks import FLOATS, check_kind
 from hrnfast.taxonomy.plan import Plan
 
@@ -47,9 +46,3 @@ def check_sparse(sparse: bool, kind: str) -> None:
         raise ValueError(
             f'sparse gradients need kind="conditional": with "{kind}" every weight has a gradient'
         )
-
-
-def checked_topk(plan: Plan, k: int, rank: str | int | None) -> tuple[int, int]:
-    if k < 1:
-        raise ValueError(f"k must be at least 1, not {k}")
-    return int(k), decoding._rank_position(plan, rank)

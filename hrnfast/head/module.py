@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hrnfast.decoding import Prediction, TopK, check_decoding, decode, topk
-from hrnfast.head.checks import check_layer, check_sparse, checked_topk, layer_size
+from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk, decode, topk
+from hrnfast.head.checks import check_layer, check_sparse, layer_size
 from hrnfast.head.chunks import chunked_answers
 from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.loss import linear_tree_loss

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as Rows
 
-from hrnfast.decoding import Prediction, TopK, check_decoding
-from hrnfast.head.checks import check_features, checked_topk, layer_size
+from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk
+from hrnfast.head.checks import check_features, layer_size
 from hrnfast.head.chunks import row_chunks
 from hrnfast.head.labels import Labels
 from hrnfast.head.layout import inverse, layout_of

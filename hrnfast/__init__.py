@@ -19,6 +19,7 @@ _MODULES = {
     "TopK": "decoding",
     "linear_tree_loss": "head",
     "TreeHead": "head",
+    "RowAdam": "head",
     "learn_taxonomy": "taxonomy.learn",
     "TreeClassifier": "taxonomy.learn",
     "RelaxedClassifier": "taxonomy.learn",
@@ -28,6 +29,7 @@ _MODULES = {
     "evaluate": "report.evaluation",
     "load": "runs",
     "train": "training",
+    "compare": "training.compare",
     "export_onnx": "deploy",
     "Predictor": "deploy",
     "read_labels": "taxonomy.labels",
@@ -40,6 +42,8 @@ __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("metrics", "ops"):
+        return import_module(f"hrnfast.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'hrnfast' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"hrnfast.{_MODULES[name]}"), name)

@@ -12,10 +12,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("reference", [direct.route_by_sums, direct.route_by_products])
 @pytest.mark.parametrize(("sizes", "rounds"), [([4], 1), ([1, 3, 7], 2), ([2, 5], 3)])
-def test_routing_equals_the_form_with_votes(monkeypatch, reference, sizes, rounds, device):
-    monkeypatch.setattr(
-        routing, "CACHED_FLOATS", 3 * 5 * 9 * 4
-    )  # blocks of three classes, which straddle levels
+def test_routing_equals_the_form_with_votes(reference, sizes, rounds, device):
     torch.manual_seed(0)
     options = {"dtype": torch.float64, "device": device, "requires_grad": True}
     u, weight = torch.randn(5, 9, 4, **options), torch.randn(9, sum(sizes), 6, 4, **options)
@@ -24,6 +21,25 @@ def test_routing_equals_the_form_with_votes(monkeypatch, reference, sizes, round
     torch.testing.assert_close(ours, theirs)
     upstream = torch.randn_like(theirs)
     torch.testing.assert_close(*(torch.autograd.grad(out, [u, weight], upstream) for out in (ours, theirs)))
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+# One row and part of a vector; a remainder of every block of rows; more rows than are packed at once.
+@pytest.mark.parametrize(("batch", "inputs"), [(1, 5), (5, 48), (131, 21)])
+def test_native_routing_is_as_close_to_the_truth_as_float32_gets(monkeypatch, batch, inputs, vector_bytes):
+    monkeypatch.setattr(routing, "VECTOR_BYTES", vector_bytes)
+    monkeypatch.delattr(routing, "_contract")
+    torch.manual_seed(0)
+    u, weight = (
+        torch.randn(batch, inputs, 8, requires_grad=True),
+        (0.1 * torch.randn(inputs, 6, 16, 8)).requires_grad_(),
+    )
+    ours = routing.route(u.mT, weight.permute(1, 2, 3, 0), [1, 2, 3], 3)
+    truth = direct.route_by_sums(u.double(), weight.double().split([1, 2, 3], 1), 3).float()
+    torch.testing.assert_close(ours, truth)
+    upstream = torch.randn_like(truth)
+    gradients = (torch.autograd.grad(out, [u, weight], upstream) for out in (ours, truth))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_squash_keeps_the_direction_and_is_smooth_at_zero():

@@ -5,7 +5,7 @@ import torch
 
 from hrnfast import Taxonomy, carry, marginals
 from hrnfast.models import method_class
-from hrnfast.models.methods import METHODS
+from hrnfast.models.methods import METHODS, c_hmcnn
 from hrnfast.models.methods.b_cnn import level_weights
 from hrnfast.models.methods.c_hmcnn import max_constraint_loss
 from hrnfast.models.methods.levels import Levels, membership
@@ -48,7 +48,9 @@ def test_level_losses_stop_at_a_coarse_label_and_go_on_below_a_leaf():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("complete", [False, True])
-def test_max_constraint_loss_equals_its_formula(complete, device):
+@pytest.mark.parametrize("many", [0, math.inf])
+def test_max_constraint_loss_equals_its_formula(monkeypatch, many, complete, device):
+    monkeypatch.setattr(c_hmcnn, "MANY_SCORES", many)
     torch.manual_seed(0)
     logits = (3 * torch.randn(50, 10)).double().requires_grad_()
     target = torch.randint(-1, 10, (50, 3))
@@ -65,7 +67,9 @@ def test_max_constraint_loss_equals_its_formula(complete, device):
         torch.testing.assert_close(direct.scatter_loss(RAGGED)(logits, member), total / 500)
 
 
-def test_max_constraint_loss_survives_saturation():
+@pytest.mark.parametrize("many", [0, math.inf])
+def test_max_constraint_loss_survives_saturation(monkeypatch, many):
+    monkeypatch.setattr(c_hmcnn, "MANY_SCORES", many)
     logits = torch.tensor([[-500.0, 500.0]], requires_grad=True)
     loss = max_constraint_loss(logits, torch.tensor([0]), Taxonomy.from_parents([-1, -1]))
     assert loss == 500
@@ -168,3 +172,19 @@ def test_kept_nodes_keep_their_outputs_in_a_new_taxonomy(name):
     model, inputs = small(name, old)
     carried, _ = carry(model.eval(), new)
     torch.testing.assert_close(carried.logits(inputs)[:, [3, 2, 1, 5, 4]], model.logits(inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("hmcn", "hidden", -1),
+        ("cnn-rnn", "beam", 0),
+        ("cnn-rnn", "gates", "tanh"),
+        ("b-cnn", "channels", 64),
+        ("ml-capsnet", "channels", [3]),
+        ("capsnet", "rounds", 0),
+    ],
+)
+def test_a_bad_option_is_named(name, option, value):
+    with pytest.raises(ValueError, match=option):
+        method_class(name)(RAGGED, (1, 18, 18) if name in SMALL else 5, **{option: value})

@@ -50,7 +50,7 @@ class BCNN(PerNode):
         pretrained: bool = False,
         channels: Sequence[int] = (64, 128, 256, 512),
     ) -> None:
-        super().__init__(taxonomy, backbone, pretrained, channels=list(channels))
+        super().__init__(taxonomy, backbone, pretrained, channels=channels)
         self.levels = Levels(taxonomy)
         self.blocks = Blocks(backbone, channels)
         self.taps = [max(0, len(channels) - taxonomy.depth + depth) for depth in range(taxonomy.depth)]

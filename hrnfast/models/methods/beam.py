@@ -35,8 +35,8 @@ def beam_search(
     that emits END becomes a candidate, and an image is done once its live paths are less probable than all
     its `keep` candidates. With `parents` [N], a label may only follow its parent.
 
-    The recurrence never sees the image, so it runs once for each distinct prefix in the batch, and its
-    product with the state once for all the extensions of a prefix.
+    The recurrence never sees the image, so on a CPU it runs once for each distinct prefix in the batch, and
+    its product with the state once for all the extensions of a prefix.
     """
     batch, end, device = len(images), rnn.end, images.device
     fan = min(width, end + 1)
@@ -81,10 +81,16 @@ def beam_search(
         source, label, log_prob = source[image, place], label[image, place], best[image, place]
         labels = labels[source]
         labels[:, step] = label
-        distinct, prefix = (prefix[source] * end + label).unique(return_inverse=True)
-        stems, stem_of = (distinct // end).unique_consecutive(return_inverse=True)
-        state = state[stems]
-        state, context = rnn.advance(state[stem_of], rnn.recurrent(state)[stem_of], distinct % end)
+        prefix = prefix[source]
+        if images.is_cpu:
+            distinct, extended = (prefix * end + label).unique(return_inverse=True)
+            stems, stem_of = (distinct // end).unique_consecutive(return_inverse=True)
+            state = state[stems]
+            state, context = rnn.advance(state[stem_of], rnn.recurrent(state)[stem_of], distinct % end)
+            prefix = extended
+        else:  # a GPU would spend longer waiting for `unique` than computing the repeats
+            state, context = rnn.advance(state[prefix], rnn.recurrent(state)[prefix], label)
+            prefix = torch.arange(len(label), device=device)
     return found
 
 

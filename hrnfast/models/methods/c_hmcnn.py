@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import lineages, membership, rows_of
-from hrnfast.models.methods.per_node import LabelSets
+from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes
 from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy
+
+MANY_SCORES = 1 << 15
 
 
 def max_constraint_loss(logits: Tensor, target: Tensor, taxonomy: Taxonomy, complete: bool = False) -> Tensor:
@@ -24,9 +27,14 @@ def max_constraint_loss(logits: Tensor, target: Tensor, taxonomy: Taxonomy, comp
     """
     member, settled = membership(target, taxonomy, complete)
     # An absent node has no present descendant, so one pass over the raw logits serves all of those.
-    absent = subtree_max(logits, taxonomy.plan).where(settled & ~member, -math.inf)
-    present = _highest_present(logits, lineages(target, taxonomy))
-    return (_SoftplusSum.apply(absent) + _SoftplusSum.apply(-present)) / max(1, logits.numel())
+    highest = subtree_max(logits, taxonomy.plan)
+    if logits.is_cpu and logits.numel() >= MANY_SCORES:  # memory traffic counts here, and calls elsewhere
+        absent = _SoftplusSum.apply(highest.where(settled & ~member, -math.inf))
+        total = absent + F.softplus(-_highest_present(logits, lineages(target, taxonomy))).sum()
+    else:
+        present = subtree_max(logits.where(member, -math.inf), taxonomy.plan)
+        total = F.softplus(torch.where(member, -present, highest)).where(settled, 0).sum()
+    return total / max(1, logits.numel())
 
 
 def _highest_present(logits: Tensor, paths: Tensor) -> Tensor:
@@ -72,6 +80,7 @@ class CHMCNN(LabelSets):
         complete: bool = False,
     ) -> None:
         options = {"hidden": hidden, "layers": layers, "dropout": dropout, "complete": complete}
+        check_sizes(hidden=hidden)
         super().__init__(taxonomy, backbone, pretrained, **options)
         self.complete = complete
         widths = [self.width, *[hidden] * layers]
@@ -97,4 +106,11 @@ class CHMCNN(LabelSets):
 
     def schedule(self, frozen: bool) -> Schedule:
         adam = partial(torch.optim.Adam, weight_decay=1e-5, fused=True)
-        return Schedule(epochs=40, batch_size=64, lr=3e-4, optimizer=adam, decay=lambda _: 1)
+        return Schedule(
+            epochs=40,
+            batch_size=64,
+            lr=3e-4,
+            optimizer=adam,
+            decay=lambda _: 1,
+            min_steps=FEWEST_STEPS * frozen,
+        )

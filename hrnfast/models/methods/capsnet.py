@@ -16,7 +16,7 @@ from hrnfast.models.methods.capsules import (
     squared_error,
 )
 from hrnfast.models.methods.levels import membership
-from hrnfast.models.methods.per_node import logit
+from hrnfast.models.methods.per_node import check_sizes, logit
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -40,6 +40,7 @@ class CapsNet(Method):
         channels: int = 256,
         rounds: int = 3,
     ) -> None:
+        check_sizes(channels=channels)
         super().__init__(taxonomy, backbone, pretrained, channels=channels, rounds=rounds)
         colours, side, _ = backbone
         if side < 17:

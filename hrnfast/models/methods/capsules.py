@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from hrnfast.models.methods.routing import route, squash
+from hrnfast.models.methods.per_node import check_sizes
+from hrnfast.models.methods.routing import CLASS_WIDTH, PRIMARY_WIDTH, route, squash
 
-PRIMARY_WIDTH, CLASS_WIDTH = 8, 16
 RECONSTRUCTION = 0.0005  # the weight of an image's summed squared error
 
 
@@ -17,8 +17,9 @@ class ClassCapsules(nn.Module):
 
     def __init__(self, size: int, levels: Sequence[int], rounds: int, deviation: float) -> None:
         super().__init__()
-        if size % PRIMARY_WIDTH or rounds < 1:
-            raise ValueError(f"capsules need channels in multiples of {PRIMARY_WIDTH} and at least one round")
+        check_sizes(rounds=rounds)
+        if size % PRIMARY_WIDTH:
+            raise ValueError(f"capsules need channels in multiples of {PRIMARY_WIDTH}")
         self.levels, self.rounds = levels, rounds
         shape = sum(levels), CLASS_WIDTH, PRIMARY_WIDTH, size // PRIMARY_WIDTH
         self.weight = nn.Parameter(deviation * torch.randn(shape))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import Levels, membership
-from hrnfast.models.methods.per_node import PerNode
+from hrnfast.models.methods.per_node import FEWEST_STEPS, PerNode, check_sizes
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -23,6 +23,7 @@ class Chang(PerNode):
     def __init__(
         self, taxonomy: Taxonomy, backbone: Backbone = "resnet50", pretrained: bool = True, hidden: int = 600
     ) -> None:
+        check_sizes(hidden=hidden)
         super().__init__(taxonomy, backbone, pretrained, hidden=hidden)
         self.levels = Levels(taxonomy)
         self.part = -(-hidden // taxonomy.depth)
@@ -56,4 +57,11 @@ class Chang(PerNode):
 
     def schedule(self, frozen: bool) -> Schedule:
         sgd = partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4, fused=True)
-        return Schedule(epochs=40 if frozen else 100, batch_size=64, lr=0.1, optimizer=sgd, shift=4)
+        return Schedule(
+            epochs=40 if frozen else 100,
+            batch_size=64,
+            lr=0.1,
+            optimizer=sgd,
+            shift=4,
+            min_steps=FEWEST_STEPS * frozen,
+        )

@@ -12,7 +12,7 @@ from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.beam import Paths, beam_search
 from hrnfast.models.methods.label_rnn import LabelRNN
 from hrnfast.models.methods.levels import lineages, mask_of
-from hrnfast.models.methods.per_node import TINY, LabelSets, logit
+from hrnfast.models.methods.per_node import FEWEST_STEPS, TINY, LabelSets, check_sizes, logit
 from hrnfast.ops import subtree_max, subtree_sum
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -49,9 +49,8 @@ class CNNRNN(LabelSets):
         closed: bool = True,
     ) -> None:
         sizes = {"embedding": embedding, "hidden": hidden, "beam": beam}
+        check_sizes(**sizes)
         super().__init__(taxonomy, backbone, pretrained, **sizes, dropout=dropout, gates=gates, closed=closed)
-        if beam < 1:
-            raise ValueError(f"beam must be at least 1, not {beam}")
         self.beam, self.closed = beam, closed
         self.project = nn.Sequential(nn.Dropout(dropout), nn.Linear(self.width, embedding))
         self.rnn = LabelRNN(len(taxonomy), embedding, hidden, gates, dropout)
@@ -146,4 +145,4 @@ class CNNRNN(LabelSets):
 
     def schedule(self, frozen: bool) -> Schedule:
         rmsprop = partial(torch.optim.RMSprop, alpha=0.9, weight_decay=1e-4)
-        return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=rmsprop)
+        return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=rmsprop, min_steps=FEWEST_STEPS * frozen)

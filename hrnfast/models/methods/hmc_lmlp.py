@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import Levels, membership
-from hrnfast.models.methods.per_node import LabelSets
+from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -31,6 +31,7 @@ class HMCLMLP(LabelSets):
         hidden: int = 384,
         complete: bool = False,
     ) -> None:
+        check_sizes(hidden=hidden)
         super().__init__(taxonomy, backbone, pretrained, hidden=hidden, complete=complete)
         self.complete = complete
         self.levels = Levels(taxonomy)
@@ -56,4 +57,10 @@ class HMCLMLP(LabelSets):
         return (self.node_scores(features) - member.float()).square().where(settled, 0).sum(1).mean()
 
     def schedule(self, frozen: bool) -> Schedule:
-        return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=partial(torch.optim.Adam, fused=True))
+        return Schedule(
+            epochs=40,
+            batch_size=64,
+            lr=1e-3,
+            optimizer=partial(torch.optim.Adam, fused=True),
+            min_steps=FEWEST_STEPS * frozen,
+        )

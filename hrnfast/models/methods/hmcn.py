@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import Levels, membership, rows_of
-from hrnfast.models.methods.per_node import LabelSets, logit
+from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes, logit
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -19,8 +19,8 @@ class HMCN(LabelSets):
     The answer is the mean of the local and the global sigmoids. The loss is the binary cross-entropy of both,
     plus `violation` times the sum over edges of max(0, p_child - p_parent)^2.
 
-    Width 384, dropout 0.6 and Adam at 1e-3 could not be checked against the paper. The violation weight, the
-    length of training and leaving nodes below a coarse label out of the loss are our choices.
+    Width 384, dropout 0.6 and Adam could not be checked against the paper. The violation weight, the schedule
+    (chosen on held-out CUB features) and leaving nodes below a coarse label out of the loss are our choices.
     """
 
     name = "hmcn"
@@ -36,6 +36,7 @@ class HMCN(LabelSets):
         complete: bool = False,
     ) -> None:
         options = {"hidden": hidden, "dropout": dropout, "violation": violation, "complete": complete}
+        check_sizes(hidden=hidden)
         super().__init__(taxonomy, backbone, pretrained, **options)
         self.violation, self.complete = violation, complete
         self.levels = Levels(taxonomy)
@@ -77,4 +78,11 @@ class HMCN(LabelSets):
         return self.levels.rows("local.{}.2") | rows_of("output", torch.arange(len(self.taxonomy)))
 
     def schedule(self, frozen: bool) -> Schedule:
-        return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=partial(torch.optim.Adam, fused=True))
+        return Schedule(
+            epochs=40,
+            batch_size=64,
+            lr=5e-3,
+            optimizer=partial(torch.optim.Adam, fused=True),
+            trunk_lr=0.02,
+            min_steps=FEWEST_STEPS * frozen,
+        )

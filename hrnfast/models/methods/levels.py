@@ -6,18 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hrnfast.ops import path_sum
+from hrnfast.ops import path_sum, subtree_sum
 from hrnfast.taxonomy.relations import Relations
 from hrnfast.taxonomy.tree import Taxonomy
 
 
-def mask_of(nodes: Tensor, count: int, *, unless: Tensor | None = None) -> Tensor:
-    """bool [B, count]: true at each row's `nodes` [B, ...], but not at those in `unless`. -1 is padding."""
+def mask_of(nodes: Tensor, count: int) -> Tensor:
+    """bool [B, count]: true at each row's `nodes` [B, ...]. -1 is padding."""
     mask = torch.zeros(len(nodes), count + 1, dtype=torch.bool, device=nodes.device)
-    mask.scatter_(1, nodes[..., None].flatten(1) + 1, True)
-    if unless is not None:
-        mask.scatter_(1, unless.flatten(1) + 1, False)
-    return mask[:, 1:]
+    return mask.scatter_(1, nodes.flatten(1) + 1, True)[:, 1:]
 
 
 def lineages(target: Tensor, taxonomy: Taxonomy) -> Tensor:
@@ -31,13 +28,16 @@ def membership(target: Tensor, taxonomy: Taxonomy, complete: bool = False) -> tu
     What lies below a coarse label is unsettled, and so is all of a row with no label, unless the labels are
     `complete`: then whatever is not labelled is absent.
     """
-    paths = lineages(target, taxonomy)
-    member = mask_of(paths, len(taxonomy))
+    labels = target[..., None].flatten(1)
+    labelled = (any_label := labels.amax(1, keepdim=True)) >= 0
+    labels = labels.where(labels >= 0, any_label.clamp_min(0))
+    marks = torch.zeros(len(labels), len(taxonomy), device=labels.device)
+    below = subtree_sum(marks.scatter_(1, labels, labelled.float().expand_as(labels)), taxonomy.plan)
+    member = below.bool()
     if complete:
         return member, torch.ones_like(member)
-    finest = mask_of(paths[..., 0], len(taxonomy), unless=paths[..., 1:])
-    outside = path_sum(finest.float(), taxonomy.plan).logical_not()
-    return member, (member | outside) & (paths[..., 0] >= 0).any(1, keepdim=True)
+    finest = marks.scatter_(1, labels, (below.gather(1, labels) == 1).float())
+    return member, (member | ~path_sum(finest, taxonomy.plan).bool()) & labelled
 
 
 def rows_of(layer: str, nodes: Tensor) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ class MLCapsNet(PerNode):
         channels: Sequence[int] = (64, 128, 256, 512),
         rounds: int = 2,
     ) -> None:
-        super().__init__(taxonomy, backbone, pretrained, channels=list(channels), rounds=rounds)
+        super().__init__(taxonomy, backbone, pretrained, channels=channels, rounds=rounds)
         self.levels = Levels(taxonomy)
         sizes, colours = self.levels.sizes, backbone[0]
         self.blocks = Blocks(backbone, channels)

@@ -10,6 +10,7 @@ from hrnfast.ops import path_sum
 from hrnfast.taxonomy.tree import Taxonomy
 
 TINY = 1e-7
+FEWEST_STEPS = 500  # on cached features, where a few hundred samples would otherwise get too few
 
 
 class PerNode(Method):
@@ -31,6 +32,12 @@ class PerNode(Method):
 
     def node_scores(self, features: Tensor) -> Tensor:
         return self.logits(features).float().sigmoid()
+
+
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}")
 
 
 def logit(probability: Tensor) -> Tensor:

@@ -8,10 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-CACHED_FLOATS = 1 << 18  # of a block's [classes, B, K, I] products: 1 MB, a core's second-level cache
+from hrnfast import _extension
+
+PRIMARY_WIDTH, CLASS_WIDTH = 8, 16  # the K and E for which csrc/routing.cpp is compiled
+VECTOR_BYTES = 64  # at most
 
 
 def squash(s: Tensor, dim: int = -1) -> Tensor:
@@ -30,8 +34,12 @@ def route(u: Tensor, w: Tensor, sizes: Sequence[int], rounds: int) -> Tensor:
     where `sizes` cuts the J classes into levels. The votes [B, I, J, E] are never built: both sums are
     reassociated into matrix products, w_j (c_j u) and (w_j^T v_j) . u. Gradients flow through every round.
     """
-    in_blocks = u.is_cpu and not torch.compiler.is_compiling()
-    contract = _InBlocks.apply if in_blocks else _contract
+    if u.shape[1:] != w.shape[2:] or sum(sizes) != len(w):
+        raise ValueError(f"capsules {list(u.shape)} and levels {sizes} do not fit transforms {list(w.shape)}")
+    native = _is_native(u, w)
+    contract = _NativeContract.apply if native else _contract
+    if native and (spare := -w.shape[3] % 16):  # capsules of zeros cast no vote
+        u, w = F.pad(u, (0, spare)), F.pad(w, (0, spare))
     with torch.autocast(u.device.type, enabled=False):
         u = u.to(w.dtype).contiguous()
         # The first round couples evenly, so one product serves all classes.
@@ -46,44 +54,47 @@ def route(u: Tensor, w: Tensor, sizes: Sequence[int], rounds: int) -> Tensor:
     return v.transpose(0, 1)
 
 
-def _spread(v: Tensor, w: Tensor) -> Tensor:
-    return (v @ w.flatten(2)).unflatten(2, w.shape[2:])
-
-
-def _couple(c: Tensor, u: Tensor) -> Tensor:
-    return (c.unsqueeze(2) * u).flatten(2)
-
-
 def _contract(x: Tensor, u: Tensor, w: Tensor, agree: bool) -> Tensor:
     """t_ij . v_j for x = v if `agree`, else sum_i c_ij t_ij for x = c."""
-    return (_spread(x, w) * u).sum(2) if agree else _couple(x, u) @ w.flatten(2).mT
+    if agree:
+        return ((x @ w.flatten(2)).unflatten(2, w.shape[2:]) * u).sum(2)
+    return (x.unsqueeze(2) * u).flatten(2) @ w.flatten(2).mT
 
 
-def _blocks(u: Tensor, w: Tensor) -> list[slice]:
-    step = max(1, CACHED_FLOATS // max(1, u.numel()))
-    return [slice(start, start + step) for start in range(0, len(w), step)]
+def _is_native(u: Tensor, w: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    suits = w.dtype == torch.float32 and w.shape[1:3] == (CLASS_WIDTH, PRIMARY_WIDTH) and len(u) > 0
+    return suits and u.is_cpu and w.is_cpu and _extension.optional() is not None
 
 
-class _InBlocks(torch.autograd.Function):
-    """`_contract` a few classes at a time, recomputing its products instead of keeping them in memory."""
+def _derivatives(u: Tensor, w: Tensor, **tensors: Tensor) -> None:
+    """Fill those of dc, dv, du and dw that are given with derivatives of the sum of c_ij t_ij . v_j."""
+    tensors |= {"u": u, "w": w}
+    names = "c", "v", "u", "w", "dc", "dv", "du", "dw"
+    addresses = (tensors[name].data_ptr() if name in tensors else 0 for name in names)
+    _extension.require().routing_derivatives(*addresses, len(w), len(u), u.shape[2], VECTOR_BYTES)
+
+
+class _NativeContract(torch.autograd.Function):
+    """`_contract` with its products in registers, where plain torch writes [J, B, K, I] to memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, u: Tensor, w: Tensor, agree: bool) -> Tensor:
+        x, u, w = x.contiguous(), u.contiguous(), w.contiguous()
         ctx.save_for_backward(x, u, w)
         ctx.agree = agree
-        return torch.cat([_contract(x[j], u, w[j], agree) for j in _blocks(u, w)])
+        out = x.new_empty(len(w), len(u), u.shape[2] if agree else CLASS_WIDTH)
+        _derivatives(u, w, **({"v": x, "dc": out} if agree else {"c": x, "dv": out}))
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, u, w = ctx.saved_tensors
-        # Either way, grad . output is the sum of c_ij t_ij . v_j, with grad in the place of c or of v.
-        c, v = (grad.contiguous(), x) if ctx.agree else (x, grad.contiguous())
-        dx, du, dw = x.new_empty(x.shape), torch.zeros_like(u), w.new_empty(w.shape)
-        for j in _blocks(u, w):
-            coupled, spread = _couple(c[j], u), _spread(v[j], w[j])
-            dw[j] = (v[j].mT @ coupled).view_as(w[j])
-            for one, coupling in zip(spread, c[j]):
-                du.addcmul_(one, coupling.unsqueeze(1))
-            dx[j] = coupled @ w[j].flatten(2).mT if ctx.agree else spread.mul_(u).sum(2)
+        dx, du, dw = torch.empty_like(x), torch.empty_like(u), torch.empty_like(w)
+        # Either way, grad . output is that sum, with grad in the place of c or of v.
+        grad = grad.contiguous()
+        roles = {"c": grad, "v": x, "dv": dx} if ctx.agree else {"c": x, "v": grad, "dc": dx}
+        _derivatives(u, w, du=du, dw=dw, **roles)
         return dx, du, dw, None

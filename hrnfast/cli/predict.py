@@ -1,18 +1,20 @@
 """``hrnfast predict``."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hrnfast.deploy.answering import Answered, Answerer
+
 Threshold = Annotated[float | None, Option(help="Stop at the last node that is this probable.")]
 Accuracy = Annotated[float | None, Option(help="Stop where this share of the answers is right.")]
-
-if TYPE_CHECKING:
-    from hrnfast.decoding import Prediction
 
 
 def predict(
@@ -49,10 +51,9 @@ def predict(
     predictor = Predictor(
         run, device=device, threshold=threshold, accuracy=accuracy, batch_size=batch_size, half=half
     )
-    if explain and (predictor.model is None or predictor.preprocessing is None):
-        raise ValueError("--explain needs the run folder of a model that reads images")
     top = min(top, len(predictor.taxonomy))
     answerer = Answerer(predictor, rank, top, read_mask(allow, predictor.taxonomy) if allow else None)
+    pictures = Pictures(answerer, explain) if explain else None
     answers, done, skipped, broken = Answers(predictor.taxonomy, top), 0, 0, 0
 
     def skip(path: Path, error: OSError) -> None:
@@ -67,12 +68,14 @@ def predict(
         column, batches = "row", feature_batches(images[0], predictor.batch_size)
     else:
         raise ValueError("this model was trained on precomputed features: give one .npy file of them")
-    with csv_writer(output, [column, *answers.header]) as write:
+    with csv_writer(output, [column, *answers.header, *["picture"] * bool(pictures)]) as write:
         for names, inputs in batches:
-            owners, prediction, best = answerer(inputs)
-            write([str(names[owner]), *row] for owner, row in zip(owners, answers.rows(*prediction, best)))
-            if explain:
-                _explain(predictor.model, names, inputs, owners, prediction, explain)
+            if pictures:
+                (owners, prediction, best), files = pictures.draw(names, inputs)
+            else:
+                owners, prediction, best = answerer(inputs)
+            rows = zip(owners, answers.rows(*prediction, best))
+            write([str(names[at]), *row, *([str(files[at])] if pictures else [])] for at, row in rows)
             done += len(names)
             broken += int(prediction.confidence.isnan().sum())
         if not done:
@@ -86,18 +89,34 @@ def predict(
         print(f"Predicted {done:,}" + f", skipped {skipped:,} unreadable" * bool(skipped), file=sys.stderr)
 
 
-def _explain(
-    model: Any, paths: list[Path], pixels: Any, owners: list[int], prediction: "Prediction", folder: Path
-) -> None:
-    """A picture for each image, named after it. No file is overwritten, since it might be one of the images."""
-    from hrnfast.report.explain import explain
+class Pictures:
+    """Answers batches of images and draws each answer's Grad-CAM, both from one forward pass."""
 
-    nodes: list[dict[int, float]] = [{} for _ in paths]
-    for owner, path, prob in zip(owners, prediction.path.tolist(), prediction.prob.tolist()):
-        nodes[owner].update((node, share) for node, share in zip(path, prob) if node >= 0)
-    folder.mkdir(parents=True, exist_ok=True)
-    for image, own, shown in zip(paths, pixels, nodes):
-        names = (folder / f"{image.stem}{f'-{copy}' * (copy > 1)}.png" for copy in count(1))
-        explain(
-            model, own, list(shown), next(name for name in names if not name.exists()), list(shown.values())
-        )
+    def __init__(self, answerer: "Answerer", folder: Path) -> None:
+        model = answerer.predictor.model
+        if model is None or model.preprocessing is None:
+            raise ValueError("--explain needs the run folder of a model that reads images")
+        self.model, self.answerer, self.folder = model, answerer, folder
+        self.copies: Counter[str] = Counter()  # of the names that clashed
+
+    def draw(self, images: list[Any], pixels: "Tensor") -> tuple["Answered", list[Path]]:
+        from hrnfast.report.explain import Explanation
+
+        explanation = Explanation(self.model, pixels)
+        answered = owners, prediction, _ = self.answerer(pixels, explanation.scores)
+        nodes: list[dict[int, float]] = [{} for _ in images]
+        for owner, path, prob in zip(owners, prediction.path.tolist(), prediction.prob.tolist()):
+            nodes[owner].update((node, share) for node, share in zip(path, prob) if node >= 0)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        files = [self._new_file(image.stem) for image in images]
+        explanation.save(nodes, files)
+        return answered, files
+
+    def _new_file(self, stem: str) -> Path:
+        """Nothing is overwritten: a file of that name might be one of the images."""
+        file = self.folder / f"{stem}.png"
+        while file.exists():
+            self.copies[stem] += 1
+            file = self.folder / f"{stem}-{self.copies[stem] + 1}.png"
+        file.touch()
+        return file

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hrnfast.decoding import Prediction
 from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.deploy.session import SCORES, Session
 from hrnfast.probabilities import marginals
 from hrnfast.taxonomy.relations import Relations
+from hrnfast.taxonomy.tree import Taxonomy
 
 BATCH_SIZES = (1, 3)
 ROUNDING = 2e-4  # of a probability, between two float32 decoders
@@ -92,24 +94,22 @@ def _check_answers(
             )
 
 
-def agreement(
-    reduced: Session, exact: Session, pipeline: Pipeline, batches: Iterable[Sequence[Tensor]]
-) -> dict[str, Any]:
-    """How often two graphs give the same node, overall and at each rank, and how far confidences move."""
-    taxonomy = pipeline.decoder.taxonomy
-    same, same_by_rank, change, by_rank = [], [], [], Relations(taxonomy).by_rank
-    for batch in batches:
-        ours, theirs = reduced(*batch), exact(*batch)
-        same.append(ours["node"] == theirs["node"])
-        same_by_rank.append(by_rank(ours["path"]) == by_rank(theirs["path"]))
-        change.append((ours["confidence"] - theirs["confidence"]).abs())
+def answers(session: Session, batches: Iterable[Sequence[Tensor]]) -> list[Prediction]:
+    results = (session(*batch) for batch in batches)
+    return [Prediction(*(result[name] for name in Prediction._fields)) for result in results]
 
-    def mean(parts: list[Tensor]) -> Any:
-        return torch.cat(parts).double().mean(0).round(decimals=4).tolist()
+
+def agreement(reduced: list[Prediction], exact: list[Prediction], taxonomy: Taxonomy) -> dict[str, Any]:
+    """How often two graphs give the same node, overall and at each rank, and how far confidences move."""
+    ours, theirs = (Prediction(*map(torch.cat, zip(*side))) for side in (reduced, exact))
+    by_rank = Relations(taxonomy).by_rank
+
+    def mean(values: Tensor) -> Any:
+        return values.double().mean(0).round(decimals=4).tolist()
 
     return {
-        "images": sum(map(len, same)),
-        "node": mean(same),
-        "ranks": dict(zip(taxonomy.ranks, mean(same_by_rank))),
-        "confidence_change": mean(change),
+        "images": len(ours.node),
+        "node": mean(ours.node == theirs.node),
+        "ranks": dict(zip(taxonomy.ranks, mean(by_rank(ours.path) == by_rank(theirs.path)))),
+        "confidence_change": mean((ours.confidence - theirs.confidence).abs()),
     }

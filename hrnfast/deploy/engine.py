@@ -121,7 +121,7 @@ class Engine:
             self.engine = self.runtime.deserialize_cuda_engine(
                 engine if isinstance(engine, bytes) else Path(engine).read_bytes()
             )
-            self.context = None if self.engine is None else self.engine.create_execution_context()
+            self.context: Any = None if self.engine is None else self.engine.create_execution_context()
         if self.context is None:
             gpu = torch.cuda.get_device_name(self.device)
             raise _failure(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hrnfast._extras import require
-from hrnfast.deploy.checking import BATCH_SIZES, SCORE_ERROR, agreement, check
+from hrnfast.deploy.checking import BATCH_SIZES, SCORE_ERROR, agreement, answers, check
 from hrnfast.deploy.manifest import Manifest, signature, tree_fields, write_manifest
 from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.images import File, Preprocessing
@@ -93,24 +93,27 @@ def checked_graph(
     inputs = _trial_inputs(pipeline, example)
     results = pipeline(*inputs)
     pipeline.answer(*results)  # a bad option fails here, early and with its own message
+    every_class = [torch.ones_like(inputs[-1][:1])] * pipeline.allow
+    real = [] if images is None or precision == "float32" else images.cpu().split(1)
+    batches = [[row, *every_class] for row in real]
+    calibration, compared = (batches[::2], batches[1::2]) if precision == "int8" else ([], batches)
+
     network = tracing.network_graph(pipeline, inputs, results)
     whole = tracing.with_answers(network, pipeline, results)
     graph = whole.serialized()
-    exact, agreed = check(graph, pipeline, inputs, "float32"), None
+    exact, agreed = answers(check(graph, pipeline, inputs, "float32"), compared), None
 
     if precision != "float32":
-        every_class = [torch.ones_like(inputs[-1][:1])] * pipeline.allow
-        batches = [] if images is None else [[row, *every_class] for row in images.cpu().split(1)]
+        del graph  # as large as the weights
         if precision == "int8":
-            int8.to_int8(network, batches[::2], tensorrt)
-            batches = batches[1::2]
+            int8.to_int8(network, calibration, tensorrt)
         else:
             float16.to_float16(network)
-        if batches:  # noise lies outside calibrated ranges, so real images take its place
-            inputs[0] = torch.cat([batches[row % len(batches)][0] for row in range(len(inputs[0]))])
+        if compared:  # noise lies outside calibrated ranges, so real images take its place
+            inputs[0] = torch.cat([compared[row % len(compared)][0] for row in range(len(inputs[0]))])
         graph = tracing.with_answers(network, pipeline, results).serialized()
-        reduced = check(graph, pipeline, inputs, precision)
-        agreed = agreement(reduced, exact, pipeline, batches) if batches else None
+        reduced = answers(check(graph, pipeline, inputs, precision), compared)
+        agreed = agreement(reduced, exact, pipeline.decoder.taxonomy) if compared else None
 
     decoder = pipeline.decoder
     return graph, {

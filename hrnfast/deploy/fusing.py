@@ -1,7 +1,11 @@
-"""A faster copy of a network for inference in PyTorch: folded batch norms, fused steps, channels last."""
+"""A faster copy of a network for inference in PyTorch: folded batch norms, fused steps, channels last.
+
+An HRN's per-level convolutions stay apart: merged into wide or grouped ones, they are no faster.
+"""
 
 import copy
 import operator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -9,12 +13,26 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from hrnfast.models.method import Method
 
-HALF_CHANNELS = 8  # cuDNN's fused float16 kernels take channels in multiples of this
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def frozen_twin(module: Module, replacements: dict[int, nn.Module] | None = None) -> Module:
+    """A copy in eval mode that shares the weights' memory, until it is converted or moved.
+
+    ``replacements`` maps the ``id`` of a part to what takes its place.
+    """
+    shared = {
+        id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()
+    }
+    return copy.deepcopy(module, {**shared, **(replacements or {})}).eval()
 
 
 def streamlined(model: Method, dtype: torch.dtype) -> Method:
-    """A copy whose trunk and stacks of convolutions work in ``dtype``. The rest stays float32."""
-    twin = copy.deepcopy(model)
+    """A copy whose trunk and stacks of convolutions work in ``dtype``, float16 being for CUDA alone.
+
+    The rest stays float32.
+    """
+    twin = frozen_twin(model)
 
     def visit(owner: nn.Module) -> None:
         for name, part in owner.named_children():
@@ -25,7 +43,7 @@ def streamlined(model: Method, dtype: torch.dtype) -> Method:
                 visit(part)
 
     visit(twin)
-    return twin.eval().requires_grad_(False)
+    return twin
 
 
 class Body(nn.Module):
@@ -33,8 +51,10 @@ class Body(nn.Module):
 
     def __init__(self, part: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype = dtype
-        self.part = _rewritten(part, fuse=dtype == torch.float16).to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.dtype, self.part = dtype, rewritten(part, fuse=dtype == torch.float16).to(dtype)
+        for layer in self.part.modules():
+            if isinstance(layer, nn.Conv2d | ConvReLU):
+                layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
 
     def forward(self, maps: Tensor) -> Tensor:
         return self.part(maps.to(self.dtype, memory_format=torch.channels_last)).float()
@@ -43,10 +63,10 @@ class Body(nn.Module):
 class ConvReLU(nn.Module):
     """relu(conv(x) + shortcut) as one cuDNN kernel, which saves up to three passes over the maps."""
 
-    def __init__(self, conv: nn.Conv2d) -> None:
+    def __init__(self, conv: nn.Conv2d, bias: Tensor) -> None:
         super().__init__()
-        self.weight, self.bias = conv.weight, conv.bias
-        self.geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.weight, self.bias = conv.weight, nn.Parameter(bias, requires_grad=False)
+        self.geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
 
     def forward(self, maps: Tensor, shortcut: Tensor | None = None) -> Tensor:
         if shortcut is None:
@@ -54,50 +74,62 @@ class ConvReLU(nn.Module):
         return torch.cudnn_convolution_add_relu(maps, self.weight, shortcut, 1.0, self.bias, *self.geometry)
 
 
-def _rewritten(part: nn.Module, fuse: bool) -> nn.Module:
+def rewritten(part: nn.Module, fuse: bool) -> nn.Module:
+    """``part`` with its batch norms folded into their convolutions and, with ``fuse``, its ReLUs too."""
     try:
         traced = fx.symbolic_trace(part)
-    except (fx.proxy.TraceError, TypeError, RuntimeError):  # it branches on shapes, as transformers do
+    except (ValueError, TypeError, RuntimeError):  # it branches on shapes, as transformers do
         return part
-    graph = traced.graph
-
-    def module(node: object) -> nn.Module | None:
-        called = isinstance(node, fx.Node) and node.op == "call_module"
-        return traced.get_submodule(node.target) if called else None  # type: ignore[attr-defined]
-
-    def sole_conv(node: object) -> nn.Conv2d | None:
-        conv = module(node)
-        return conv if type(conv) is nn.Conv2d and len(node.users) == 1 else None  # type: ignore[attr-defined]
-
-    def replace(node: fx.Node, new: nn.Module, *inputs: fx.Node) -> None:
-        name = f"fused_{node.name}"
-        traced.add_submodule(name, new)
-        node.op, node.target, node.args, node.kwargs = "call_module", name, inputs, {}
-
-    for node in list(graph.nodes):
-        step, source = module(node), node.args[0] if node.args else None
+    for node in list(traced.graph.nodes):
+        step = _module(node)
         if type(step) in (nn.Identity, nn.Dropout):
-            node.replace_all_uses_with(source)
-            graph.erase_node(node)
-        elif type(step) is nn.BatchNorm2d and step.track_running_stats and (conv := sole_conv(source)):
-            replace(node, fuse_conv_bn_eval(conv, step), *source.args)
-            graph.erase_node(source)
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            traced.graph.erase_node(node)
+        elif type(step) is nn.BatchNorm2d and step.track_running_stats:
+            source = node.all_input_nodes[0]
+            if conv := _sole_conv(source):
+                _replace(node, fuse_conv_bn_eval(conv, step), source.all_input_nodes, [source])
         elif fuse and type(step) is nn.ReLU:
-            added = source.target in (operator.add, operator.iadd) and len(source.users) == 1
-            terms = source.args if added else (source,)
-            if (conv := sole_conv(terms[0])) and _fusable(conv):
-                replace(node, ConvReLU(conv), *terms[0].args, *terms[1:])
-                for dead in dict.fromkeys([source, terms[0]]):
-                    graph.erase_node(dead)
+            _fuse_relu(node)
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced
 
 
-def _fusable(conv: nn.Conv2d) -> bool:
-    plain = conv.groups == 1 and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-    return (
-        plain
-        and conv.bias is not None
-        and conv.in_channels % HALF_CHANNELS == conv.out_channels % HALF_CHANNELS == 0
-    )
+def _fuse_relu(node: fx.Node) -> None:
+    source = node.all_input_nodes[0]
+    added = source.target is operator.add and len(source.users) == 1 and len(source.all_input_nodes) == 2
+    main, *shortcut = source.all_input_nodes if added else [source]
+    conv = _sole_conv(main)
+    if (
+        conv is None
+        or conv.bias is None
+        or conv.groups > 1
+        or conv.padding_mode != "zeros"
+        or isinstance(conv.padding, str)
+    ):
+        return
+    bias = conv.bias.data
+    if shortcut and (side := _sole_conv(shortcut[0])) and side.bias is not None:
+        # By itself, the bias of a projected shortcut would cost a pass over the widest maps.
+        bias, side = bias + side.bias, copy.deepcopy(side)
+        side.bias = None
+        _replace(shortcut[0], side, shortcut[0].all_input_nodes, [])
+    _replace(node, ConvReLU(conv, bias), main.all_input_nodes + shortcut, [source, main] if added else [main])
+
+
+def _module(node: Any) -> nn.Module | None:
+    return node.graph.owning_module.get_submodule(node.target) if node.op == "call_module" else None
+
+
+def _sole_conv(node: fx.Node) -> nn.Conv2d | None:
+    """The node's plain convolution, if only one other node reads its result."""
+    conv = _module(node)
+    return conv if type(conv) is nn.Conv2d and len(node.users) == 1 else None
+
+
+def _replace(node: Any, module: nn.Module, inputs: list[fx.Node], absorbed: list[fx.Node]) -> None:
+    node.target, node.args, node.kwargs = f"fused_{node.name}", tuple(inputs), {}
+    node.graph.owning_module.add_submodule(node.target, module)
+    for old in absorbed:
+        node.graph.erase_node(old)

@@ -84,6 +84,8 @@ def to_int8(graph: Graph, batches: Iterable[Sequence[Tensor]], tensorrt: bool) -
     _observe(graph, batches, observed)
     grids = {name: seen.grid(symmetric=tensorrt) for name, seen in observed.items()}
 
+    # ONNX Runtime would move the rounding ahead of a MaxPool, whose uint8 kernel is ten times slower.
+    pooled = {node.output[0] for node in nodes if node.op_type == "MaxPool" and not tensorrt}
     rounded: dict[str, str] = {}
     graph.nodes = []
     for node in nodes:
@@ -92,8 +94,7 @@ def to_int8(graph: Graph, batches: Iterable[Sequence[Tensor]], tensorrt: bool) -
             _round_weights(node, graph, observed[source], grids[source][0], whole_bias=not tensorrt)
         for place, name in enumerate(node.input):
             if name in grids and name not in rounded:
-                grid = [graph.constant(value) for value in grids[name]]
-                rounded[name] = graph.add("DequantizeLinear", graph.add("QuantizeLinear", name, *grid), *grid)
+                rounded[name] = _round_tensor(name, *grids[name], graph, scale_first=name in pooled)
             node.input[place] = rounded.get(name, name)
         graph.nodes.append(node)
 
@@ -113,6 +114,14 @@ def _observe(graph: Graph, batches: Iterable[Sequence[Tensor]], observed: dict[s
         tensors = session(*batch)
         for name, seen in observed.items():
             seen.add(tensors[name], generator)
+
+
+def _round_tensor(name: str, scale: np.float32, zero: np.integer, graph: Graph, scale_first: bool) -> str:
+    step = scale
+    if scale_first:
+        name, step = graph.add("Mul", name, graph.constant(1 / scale)), np.float32(1)
+    steps = graph.add("QuantizeLinear", name, graph.constant(step), graph.constant(zero))
+    return graph.add("DequantizeLinear", steps, graph.constant(scale), graph.constant(zero))
 
 
 def _round_weights(

@@ -17,7 +17,7 @@ Network = Callable[[Tensor], Tensor]
 
 
 def run_networks(model: Method, device: torch.device, half: bool) -> tuple[Network, Network]:
-    """Functions for the scores and for the features. The model is on ``device``; their inputs may be anywhere."""
+    """Functions for the scores and the features of a model on ``device``. Their inputs may be anywhere."""
     on_gpu = device.type == "cuda"
     fast = streamlined(model, torch.float16 if on_gpu and half else torch.float32)
     gain = shift = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from hrnfast.decoding import Decoder, Prediction
+from hrnfast.deploy.fusing import frozen_twin
 from hrnfast.deploy.session import SCORES
 from hrnfast.images import Preprocessing
 
@@ -54,10 +55,10 @@ class Pipeline(nn.Module):
         self.bare = module is decoders[0] and preprocessing is None
         self.decoder = decoder = copy.deepcopy(decoders[0])
         tap = Tap(decoder.taxonomy, decoder.kind, decoder.threshold, decoder.temperature)
-        self.network = copy.deepcopy(module, {id(decoders[0]): tap})
+        self.network = frozen_twin(module, {id(decoders[0]): tap})
         self.preprocessing, self.top_k, self.rank, self.allow = preprocessing, top_k, rank, allow
         self.outputs = [*Prediction._fields, *(() if top_k is None else ("top_node", "top_prob"))]
-        self.cpu().float().eval().requires_grad_(False)
+        self.cpu().float().eval()
 
     def input_names(self, inputs: Sequence[Tensor]) -> list[str]:
         first = SCORES if self.bare else "images" if inputs[0].dim() == 4 else "features"

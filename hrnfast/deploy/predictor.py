@@ -24,7 +24,7 @@ MOST_ROWS = 256
 
 
 class Predictor:
-    """``predictor(pixels)`` gives a `Prediction`, and ``predictor.stream(paths)`` one for each batch of files.
+    """``predictor(pixels)`` gives a `Prediction`, and ``predictor.stream(paths)`` one for each batch.
 
     Args:
         source: a run folder, a bundle, or a model in memory, which is copied.

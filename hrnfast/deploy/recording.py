@@ -1,6 +1,6 @@
 """The decoder as ONNX nodes, written down while the plain-torch backend runs once.
 
-`torch.onnx.export` gives the same arithmetic, but takes about 15 ms an operator, and a deep tree has thousands.
+`torch.onnx.export` gives the same arithmetic, but at about 15 ms an operator, and a deep tree has thousands.
 The backend keeps to a few operators, each with the batch on axis 0, and these have their ONNX forms here.
 """
 
@@ -51,6 +51,7 @@ class Recorder(TorchDispatchMode):
         self.graph = graph
         self.names = WeakTensorKeyDictionary({tensor: name for name, tensor in inputs.items()})
         self.made: dict[str, str] = {}
+        self.one_column = self.node("Shape", self.cut(next(iter(inputs)), 1, 0, 1))  # [B, 1]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -83,6 +84,13 @@ class Recorder(TorchDispatchMode):
 
     def cut(self, name: str, axis: int, start: int, length: int) -> str:
         return self.node("Slice", name, *(self.value([bound]) for bound in (start, start + length, axis)))
+
+    def columns(self, name: str, index: Tensor) -> str:
+        """``tensor[:, index]``. In ONNX Runtime, Gather would take four times as long as GatherElements."""
+        if bool((index.diff() == 1).all()):
+            return self.cut(name, 1, int(index[0]), len(index))
+        every_row = self.node("Expand", self.value(index[None], torch.int32), self.one_column)
+        return self.node("GatherElements", name, every_row, axis=1)
 
     def translate(self, operator: str, result: Any, first: Any, *args: Any) -> Any:
         node, value = self.node, self.value
@@ -124,8 +132,10 @@ class Recorder(TorchDispatchMode):
             case "stack":
                 parts = (node("Unsqueeze", self.names[part], value(args)) for part in first)
                 return node("Concat", *parts, axis=args[0])
-            case "select" | "index_select":
-                return node("Gather", self.names[first], value(args[1], torch.int32), axis=args[0])
+            case "select":
+                return node("Gather", self.names[first], value(args[1]), axis=args[0])
+            case "index_select":
+                return self.columns(self.names[first], args[1])
             case "index":
                 return node("Gather", value(first, first.dtype), *map(value, args[0]))
             case "gather":

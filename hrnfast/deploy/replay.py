@@ -19,7 +19,7 @@ class Turns:
 
     @contextmanager
     def take(self) -> Iterator[torch.cuda.Stream]:
-        """Gives the caller's stream, which waits on the device for the previous turn. The host never waits."""
+        """Gives the caller's stream, which waits for the previous turn on the device and not on the host."""
         with self.lock, torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
             stream.wait_event(self.done)
@@ -32,7 +32,7 @@ class Turns:
 def capture(
     work: Callable[[], Result], side: torch.cuda.Stream, pool: Any = None
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Record ``work`` without running it. That needs a ``side`` stream, since the default one cannot record."""
+    """Record ``work`` without running it. That needs a ``side`` stream: the default one cannot."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(side):
         graph.capture_begin(pool, capture_error_mode="thread_local")

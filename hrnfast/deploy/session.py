@@ -28,7 +28,8 @@ class Session:
         options.log_severity_level = 3
         # Spinning between runs would take the cores from the threads that decode images.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self.session = runtime.InferenceSession(expose(graph, inner), options, ["CPUExecutionProvider"])
+        graph = expose(graph, inner)
+        self.session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self.inputs = [tensor.name for tensor in self.session.get_inputs()]
         self.outputs = [tensor.name for tensor in self.session.get_outputs()]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hrnfast._extras import require
-from hrnfast.decoding import _rank_position as rank_position
+from hrnfast.decoding import checked_topk
 from hrnfast.deploy.graph import OPSET, Graph, declared
 from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.deploy.recording import record
@@ -66,8 +66,8 @@ def with_answers(network: Graph, pipeline: Pipeline, results: Sequence[Tensor]) 
         given = scores, plan, decoder.kind, allow
         answers = [*plain.decode(*given, decoder.threshold or 0.0, decoder.temperature)]
         if pipeline.top_k is not None:
-            rank = rank_position(plan, pipeline.rank)
-            answers += plain.topk(*given, pipeline.top_k, rank, decoder.temperature, exporting=True)
+            k, rank = checked_topk(plan, pipeline.top_k, pipeline.rank)
+            answers += plain.topk(*given, k, rank, decoder.temperature, exporting=True)
         return answers
 
     inputs = {output.name: result[:2] for output, result in zip(network.outputs, results)}

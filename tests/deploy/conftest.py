@@ -22,7 +22,7 @@ def run(tmp_path_factory):
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
-    for number, picture in enumerate(pixels(20, seed=2)):
+    for number, picture in enumerate(pixels(80, seed=2)):
         Image.fromarray(picture.permute(1, 2, 0).numpy()).resize((90, 50)).save(folder / f"{number:02}.jpg")
     return folder
 

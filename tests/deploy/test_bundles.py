@@ -44,7 +44,7 @@ def test_example_needs_neither_hrnfast_nor_torch(bundle, photos):
 def test_int8_reports_its_agreement_on_other_images(run, photos, command, tmp_path):
     options = "--precision", "int8", "--images", photos, "--allow", "--top", 3
     result = command("export", run, "-o", tmp_path / "new" / "bundle", *options)
-    assert "Agreement of int8 with float32 on 10 images" in result.out
+    assert "Agreement of int8 with float32 on 40 images" in result.out
     bundle = tmp_path / "new" / "bundle"
     ours, theirs = (Predictor(source, device="cpu") for source in (bundle, run))
     [(_, images)] = theirs.batches(sorted(photos.iterdir()))

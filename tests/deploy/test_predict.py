@@ -60,7 +60,7 @@ def test_streaming_reads_only_a_little_ahead(bundle, photos):
 
 
 def test_streaming_raises_for_a_bad_file_unless_told(bundle, tmp_path):
-    with pytest.raises(UnreadableImage, match="none.jpg"):
+    with pytest.raises(UnreadableImage, match=r"none\.jpg"):
         list(Predictor(bundle).stream(tmp_path / "none.jpg"))
 
 
@@ -106,7 +106,8 @@ def test_a_table_lists_images(bundle, photos, command, tmp_path):
 def test_explain_draws_each_image_and_overwrites_none(run, bundle, photos, command, tmp_path):
     Image.open(photos / "00.jpg").save(tmp_path / "00.png")
     before = (tmp_path / "00.png").read_bytes()
-    assert command("predict", run, photos / "00.jpg", tmp_path / "00.png", "--explain", tmp_path).code == 0
+    rows = table(command("predict", run, photos / "00.jpg", tmp_path / "00.png", "--explain", tmp_path).out)
+    assert [Image.open(row["picture"]).format for row in rows] == ["PNG", "PNG"]
     assert {path.name for path in tmp_path.iterdir()} == {"00.png", "00-2.png", "00-3.png"}
     assert (tmp_path / "00.png").read_bytes() == before
     assert "needs the run folder" in command("predict", bundle, photos, "--explain", tmp_path).err

@@ -1,14 +1,16 @@
 """Real engines are built for every kind and precision. Without a GPU, the runner meets a stand-in."""
 
+import copy
 import json
 from importlib.util import find_spec
+from unittest import mock
 
 import onnx
 import pytest
 import torch
 
 from hrnfast import Decoder, Predictor, export_onnx
-from hrnfast.deploy import Engine, build_engine, engine, export_bundle
+from hrnfast.deploy import Engine, build_engine, engine, export_bundle, tracing
 from hrnfast.deploy.export import checked_graph, with_decoder
 from hrnfast.deploy.pipeline import Pipeline
 from hrnfast.deploy.session import Session
@@ -18,13 +20,19 @@ from tests.deploy.samples import KINDS, TREE, assert_same, network, pixels
 pytestmark = pytest.mark.skipif(
     not (find_spec("tensorrt") or find_spec("tensorrt_rtx")), reason="needs the tensorrt extra"
 )
+TRACED = {}  # tracing takes most of an export's time, and is the same for every precision
 SCORE_ERRORS = {"float32": 1e-4, "float16": 0.01, "int8": 0.1}
 
 
 def exported(kind, precision):
+    def trace_once(*arguments, trace=tracing.network_graph):
+        TRACED[kind] = TRACED.get(kind) or trace(*arguments)
+        return copy.deepcopy(TRACED[kind])
+
     model = network(kind)
     pipeline = Pipeline(with_decoder(model, 0.6), model.preprocessing, 3, None, True)
-    return model, checked_graph(pipeline, [pixels(2)], precision, pixels(32), tensorrt=True)[0]
+    with mock.patch.object(tracing, "network_graph", trace_once):
+        return model, checked_graph(pipeline, [pixels(2)], precision, pixels(32), tensorrt=True)[0]
 
 
 @pytest.mark.parametrize("precision", SCORE_ERRORS)
@@ -87,7 +95,7 @@ def test_the_runner_splits_replays_and_never_copies(decoder_file, monkeypatch):
     assert len(fake.log) == 3 + 1 + 3 + 1
     for ours, theirs in results:  # the earlier ones too: no result shares the runner's buffers
         assert_same(ours.values(), theirs)
-    with pytest.raises(ValueError, match=r"scores must be torch.float32 \[3, 15\]"):
+    with pytest.raises(ValueError, match=r"scores must be torch.float32 \[3, 14\]"):
         run(scores[:, 1:])
 
 
@@ -102,9 +110,15 @@ def test_a_foreign_engine_is_named(decoder_file, monkeypatch):
         Engine(b"", "cpu")
 
 
+@pytest.fixture
+def supported_gpu():
+    if engine.library().__name__ == "tensorrt_rtx" and torch.cuda.get_device_capability()[0] in (9, 10):
+        pytest.skip("TensorRT-RTX refuses Hopper and Blackwell data-centre GPUs")
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", SCORE_ERRORS)
-def test_a_real_engine_answers_as_onnx_runtime_does(precision):
+def test_a_real_engine_answers_as_onnx_runtime_does(precision, supported_gpu):
     _, graph = exported("hrn", precision)
     run, reference = Engine(build_engine(graph, max_batch=8)), Session(graph)
     allow = TREE.mask(drop=["leo"]).repeat(19, 1)
@@ -118,7 +132,7 @@ def test_a_real_engine_answers_as_onnx_runtime_does(precision):
 
 
 @pytest.mark.cuda
-def test_a_predictor_uses_the_engine(tmp_path):
+def test_a_predictor_uses_the_engine(tmp_path, supported_gpu):
     export_bundle(model := network(), tmp_path, format="tensorrt", max_batch=4)
     ours, theirs = Predictor(tmp_path).scores(pixels(9)), Predictor(model, device="cpu").scores(pixels(9))
     assert ours.is_cuda and (ours.cpu() - theirs).norm() < 0.01 * theirs.norm()

@@ -1,0 +1,137 @@
+"""Inference from uint8 pixels to answers. Weights are untrained and pixels synthetic."""
+
+import copy
+import time
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from bench.trees import tree
+from hrnfast import HRN, Decoder, Predictor, Taxonomy, export_onnx
+from hrnfast.deploy.session import Session
+from hrnfast.images import Preprocessing
+
+SHAPED_LIKE_CUB = Taxonomy.from_paths([(f"o{i % 38 % 13}", f"f{i % 38}", f"s{i}") for i in range(200)])
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def pixels(rows, size):
+    coarse = torch.rand(rows, 3, size // 16, size // 16, generator=torch.Generator().manual_seed(rows))
+    return (255 * F.interpolate(coarse, size, mode="bilinear")).byte()
+
+
+def without_zeros(model):
+    """timm starts each residual branch at zero, which no trained network has."""
+    for part in model.modules():
+        if isinstance(part, nn.BatchNorm2d):
+            part.weight.data.clamp_(min=0.5)
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def paper():
+    """The paper's network: ResNet-50 and three convolutional blocks, at 448 px."""
+    torch.manual_seed(0)
+    model = without_zeros(HRN(SHAPED_LIKE_CUB, "resnet50", pretrained=False))
+    model.preprocessing = Preprocessing(448, 550)
+    return model
+
+
+def eager_baselines(model, images):
+    """The network alone, on inputs that are already normalised: ours also normalises and decodes."""
+    plain = copy.deepcopy(model).to(images.device)
+    last = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    inputs = model.preprocessing.normalize(images).contiguous()
+    inputs_last = inputs.contiguous(memory_format=torch.channels_last)
+    return {
+        "float32 eager": lambda: plain(inputs),
+        "autocast channels-last": torch.autocast(images.device.type)(lambda: last(inputs_last)),
+    }
+
+
+@pytest.fixture(scope="module")
+def cpu_paths(paper, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graphs")
+    sessions = {}
+    for precision in ("int8", "float32"):
+        export_onnx(paper, pixels(1, 448), folder / "model.onnx", precision=precision, images=pixels(4, 448))
+        sessions[precision] = Session((folder / "model.onnx").read_bytes())
+    return sessions["int8"], {
+        "our float32 graph": sessions["float32"],
+        "our run": Predictor(paper, device="cpu"),
+    }
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_int8_graph(race, paper, cpu_paths, rows):
+    images, (int8, others) = pixels(rows, 448), cpu_paths
+    others = {name: lambda path=path: path(images) for name, path in others.items()}
+    race(lambda: int8(images), eager_baselines(paper, images) | others, rounds=9 if rows == 1 else 3)
+
+
+def latencies(call, count):
+    """Milliseconds from a call to its finished result."""
+    taken = []
+    for _ in range(count + 5):
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        taken.append(1e3 * (time.perf_counter() - start))
+    median, slow = np.percentile(taken[5:], [50, 99]).round(3).tolist()
+    return {"median": median, "p99": slow}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [1, 8, 64])
+def test_run_on_gpu(race, paper, rows):
+    images, predictor = pixels(rows, 448).cuda(), Predictor(paper)
+    calls = {"ours": lambda: predictor(images), **eager_baselines(paper, images)}
+    latency = {
+        name: latencies(call, 300 if rows < 64 or name == "ours" else 30) for name, call in calls.items()
+    }
+    race(calls.pop("ours"), calls, device="cuda", latency_ms=latency)
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    """A ResNet-50 in ONNX Runtime, at 224 px."""
+    path = tmp_path_factory.mktemp("resnet") / "resnet.onnx"
+    network = without_zeros(timm.create_model("resnet50", num_classes=1))
+    export_onnx(
+        nn.Sequential(network, Decoder(Taxonomy.from_parents([-1]))), torch.zeros(1, 3, 224, 224), path
+    )
+    return Session(path.read_bytes())
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("options", ["plain", "threshold", "threshold-top5-allow"])
+@pytest.mark.parametrize("kind", ["hrn", "flat", "conditional"])
+def test_decoder_on_inat21(race, resnet, kind, options, rows, tmp_path):
+    taxonomy, everything = tree("inat21"), "allow" in options
+    decoder = Decoder(taxonomy, kind, None if options == "plain" else 0.9)
+    scores = 3 * torch.randn(rows, len(taxonomy.classes if kind == "flat" else taxonomy))
+    inputs = [scores, torch.rand(rows, len(taxonomy.classes)) < 0.5][: 1 + everything]
+    export_onnx(decoder, inputs, tmp_path / "decoder.onnx", top_k=5 if everything else None)
+    session, images = Session((tmp_path / "decoder.onnx").read_bytes()), torch.randn(rows, 3, 224, 224)
+    race(lambda: session(*inputs), {"resnet50": lambda: resnet(images)}, rounds=5 if rows == 1 else 1)
+
+
+@pytest.mark.parametrize("name", ["cub", "inat21", "imagenet21k", "ncbi"])
+def test_decoder_size(race, name, tmp_path):
+    taxonomy, path = tree(name), tmp_path / "decoder.onnx"
+    decoder, scores = Decoder(taxonomy, threshold=0.9), 3 * torch.randn(1, len(taxonomy))
+    start = time.perf_counter()
+    export_onnx(decoder, scores, path)
+    notes = {"export_s": round(time.perf_counter() - start, 2), "nodes": len(taxonomy)}
+    notes["bytes_per_node"] = round(path.stat().st_size / len(taxonomy), 1)
+    session = Session(path.read_bytes())
+    race(lambda: session(scores), {"native kernel": lambda: decoder(scores)}, **notes)

@@ -27,7 +27,7 @@ if __name__ == "__main__":
     examples = features("cub-train", Examples.read(folder / "train.csv"))
     test = features("cub-test", Examples.read(folder / "test.csv", examples.taxonomy))
     for seed, share, name in product(range(args.seeds), (0.0, 0.5, 0.9), args.method or METHODS):
-        if (share, name, seed) not in recorded("cub"):
+        if (share, name, seed) not in recorded("methods-cub"):
             start = time.process_time()
             model = train(
                 examples, relabel=share, seed=seed, calibrate=False, progress=False, **METHODS[name]
@@ -35,6 +35,8 @@ if __name__ == "__main__":
             seconds = time.process_time() - start
             figures = judge(model, test)
             kept = {key: figures[key] for key in ("accuracy", "auprc", "own")}
-            record("cub", [share, name, seed], kept | {"core_seconds": seconds})
+            record("methods-cub", [share, name, seed], kept | {"core_seconds": seconds})
     ranks = [f"accuracy.{rank}" for rank in examples.taxonomy.ranks]
-    summarise("cub", *ranks, "auprc", *(f"own.{rank}" for rank in ranks), "own.consistency", "core_seconds")
+    summarise(
+        "methods-cub", *ranks, "auprc", *(f"own.{rank}" for rank in ranks), "own.consistency", "core_seconds"
+    )

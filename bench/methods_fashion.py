@@ -49,7 +49,7 @@ if __name__ == "__main__":
         notes = {**schedule, "seconds": time.perf_counter() - start, "hardware": hardware(device)}
         figures = judge(model, test)
         kept = {key: figures[key] for key in ("count", "accuracy", "exact_match", "consistency", "own")}
-        record("fashion", [name, schedule["epochs"]], kept | notes)
+        record("methods-fashion", [name, schedule["epochs"]], kept | notes)
         if hasattr(model, "reconstruct"):
             pixels = test.inputs[:20].to(device) / 255
             save_image(

@@ -1,4 +1,4 @@
-"""What the studies of the other networks share."""
+"""The results of accuracy studies, a line of JSON for each run."""
 
 import json
 import statistics
@@ -12,13 +12,13 @@ def record(study, key, figures):
     line = json.dumps({"run": key, **rounded})
     print(line, flush=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    with open(RESULTS / f"methods-{study}.jsonl", "a") as file:
+    with open(RESULTS / f"{study}.jsonl", "a") as file:
         file.write(line + "\n")
 
 
 def recorded(study):
     """The lines so far, by their run. Delete the file to measure again."""
-    path = RESULTS / f"methods-{study}.jsonl"
+    path = RESULTS / f"{study}.jsonl"
     rows = map(json.loads, path.read_text().splitlines() if path.exists() else [])
     return {tuple(row["run"]): row for row in rows}
 

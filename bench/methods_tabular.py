@@ -27,7 +27,7 @@ FILES = {
 # C-HMCNN's published width, epochs and learning rate.
 PUBLISHED = {"eisen": (500, 110, 1e-4), "cellcycle": (500, 106, 1e-4), "enron": (1000, 133, 1e-5)}
 METHODS = ["c-hmcnn published", "c-hmcnn", "hmcn", "hmc-lmlp"]
-ON_ENRON = ["cnn-rnn", "cnn-rnn open", "sigmoids", "sigmoids linear"]
+ON_ENRON = ["cnn-rnn", "sigmoids"]
 COLUMNS = [
     "auprc",
     "map",
@@ -66,10 +66,9 @@ def fit(name, method, examples, seed):
         options = {"complete": True, "hidden": hidden}
         settings = {"model_options": options, "epochs": epochs, "lr": lr, "batch_size": 4}
     elif model == "cnn-rnn":
-        settings = {"model_options": {"closed": variant != "open"}}
+        settings = {}
     elif model == "sigmoids":
         model, examples = "c-hmcnn", without_hierarchy(examples)
-        settings = {"model_options": {"layers": 0}, "lr": 0.003} if variant == "linear" else {}
     return train(examples, model=model, seed=seed, calibrate=False, progress=False, device="cpu", **settings)
 
 
@@ -83,11 +82,11 @@ if __name__ == "__main__":
     for name in args.sets:
         examples, test = read(name)
         for method, seed in product(args.method or METHODS + ON_ENRON * (name == "enron"), range(args.seeds)):
-            if (name, method, seed) not in recorded("tabular"):
+            if (name, method, seed) not in recorded("methods-tabular"):
                 start = time.process_time()
                 model = fit(name, method, examples, seed)
                 seconds = time.process_time() - start
                 figures = judge(model, test, sets=True, complete=True)
                 kept = {key: figures[key] for key in [*COLUMNS, "exact_match", "consistency"]}
-                record("tabular", [name, method, seed], kept | {"core_seconds": seconds})
-    summarise("tabular", *COLUMNS, "exact_match", "consistency", "core_seconds")
+                record("methods-tabular", [name, method, seed], kept | {"core_seconds": seconds})
+    summarise("methods-tabular", *COLUMNS, "exact_match", "consistency", "core_seconds")

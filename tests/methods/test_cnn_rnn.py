@@ -96,7 +96,7 @@ def test_probabilities_recover_the_frequencies_of_dependent_labels(closed):
         optimizer.step()
     chosen, probability = model.eval().label_set(features[:1])
     assert chosen[0].tolist() == [True, True, False, True]
-    assert probability[0].tolist() == pytest.approx([0.7, 0.5, 0.5, 0.7 if closed else 0.85], abs=0.03)
+    assert probability[0].tolist() == pytest.approx([0.7, 0.5, 0.5, 0.7], abs=0.03)
 
 
 def test_neighbours_are_by_cosine_and_never_the_label_itself():

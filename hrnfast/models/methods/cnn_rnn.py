@@ -12,8 +12,8 @@ from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.beam import Paths, beam_search
 from hrnfast.models.methods.label_rnn import LabelRNN
 from hrnfast.models.methods.levels import lineages, mask_of
-from hrnfast.models.methods.per_node import FEWEST_STEPS, TINY, LabelSets, check_sizes, logit
-from hrnfast.ops import subtree_max, subtree_sum
+from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes, logit
+from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy
 
 COUNTED_SCORES = 1 << 22  # rows times nodes that `prepare` holds at once
@@ -32,7 +32,7 @@ class CNNRNN(LabelSets):
     """
 
     name = "cnn-rnn"
-    exports = False  # the search has no fixed graph
+    traceable = False  # the search has no fixed graph
     order: Tensor
     longest: Tensor
 
@@ -111,10 +111,7 @@ class CNNRNN(LabelSets):
         """bool [B, N], the best path's nodes with their ancestors; and each node's probability."""
         paths, plan = self.search(features, self.beam), self.taxonomy.plan
         chosen = mask_of(lineages(paths.labels[:, 0], self.taxonomy), self.rnn.end)
-        chances = self._chances(features, paths)
-        if self.closed:
-            return chosen, subtree_max(chances, plan)
-        return chosen, -subtree_sum((-chances.clamp_max(1 - TINY)).log1p(), plan).expm1()  # any one below
+        return chosen, subtree_max(self._chances(features, paths), plan)
 
     def _chances(self, features: Tensor, paths: Paths) -> Tensor:
         """[B, N]. The paper scores paths only. Once a path has passed the more frequent labels, a label is

@@ -13,6 +13,7 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap a thread, so that more programs fit a multiprocessor
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -23,4 +24,4 @@ def precision(dtype: torch.dtype) -> str:
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: Tiling, *arguments: object) -> None:
     """Runs `kernel`, whose last three parameters are the tile's shape, on the current device."""
-    kernel[grid](*arguments, *tile[:3], num_warps=tile.warps, num_stages=tile.stages)
+    kernel[grid](*arguments, *tile[:3], num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers)

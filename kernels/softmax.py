@@ -19,15 +19,28 @@ if TYPE_CHECKING:
     from hrnfast.head.blocks import Block
 
 # Counts that change from block to block; specialising on them would only recompile.
-_SIZES = ["rows", "columns", "start", "plane"]
+_SIZES = ["rows", "columns", "start", "planes", "plane"]
+PROGRAMS = 512  # enough to fill a GPU
+BAND = tl.constexpr(16)  # row tiles
+TILES = 8  # a program sums about this many: neighbours that run longer drift apart, and miss the cache
 
 
 def totals_tiling(x: Tensor) -> Tiling:
-    return Tiling(64, 64, 32, warps=4, stages=3) if x.element_size() == 4 else Tiling(128, 128, 64, 4, 3)
+    if x.element_size() == 4:
+        return Tiling(64, 64, 32, warps=4, stages=3)
+    return Tiling(128, 128, 64, 4, 3) if x.shape[1] > 512 else Tiling(64, 128, 64, 4, 3, registers=168)
 
 
 def gradient_tiling(x: Tensor) -> Tiling:
-    return Tiling(64, 64, 32, warps=4, stages=3) if x.element_size() == 4 else Tiling(128, 128, 64, 4, 3)
+    return totals_tiling(x)
+
+
+@triton.jit
+def _place(height, width):
+    """This program's place in a grid, walked in bands of rows so that those in flight share their operands."""
+    band = tl.program_id(0) // (BAND * width) * BAND
+    tall, within = tl.minimum(height - band, BAND), tl.program_id(0) % (BAND * width)
+    return band + within % tall, within // tall
 
 
 @triton.jit
@@ -36,7 +49,8 @@ def _scores(x, w, bias, row, column, rows, columns, WIDTH, STRIDE, DEPTH, PRECIS
     k = tl.arange(0, DEPTH)
     x += tl.minimum(row, rows - 1).to(tl.int64)[:, None] * WIDTH + k[None, :]
     w += tl.minimum(column, columns - 1).to(tl.int64)[None, :] * STRIDE + k[:, None]
-    scores = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+    offsets = tl.load(bias + column, column < columns, float("-inf"))
+    scores = tl.broadcast_to(offsets[None, :], (row.shape[0], column.shape[0]))
     for done in range(0, WIDTH, DEPTH):
         if WIDTH % DEPTH == 0:
             left, right = tl.load(x + done), tl.load(w + done)
@@ -44,7 +58,7 @@ def _scores(x, w, bias, row, column, rows, columns, WIDTH, STRIDE, DEPTH, PRECIS
             left = tl.load(x + done, k[None, :] < WIDTH - done, 0.0)
             right = tl.load(w + done, k[:, None] < WIDTH - done, 0.0)
         scores = tl.dot(left, right, scores, input_precision=PRECISION)
-    return scores + tl.load(bias + column, column < columns, float("-inf"))[None, :]
+    return scores
 
 
 @triton.jit
@@ -80,20 +94,21 @@ def _shift(peak):
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["totals"])
 def totals_kernel(
-    x, w, bias, spread, keys, bounds, totals, rows, columns, start, plane,
+    x, w, bias, spread, keys, bounds, totals, rows, columns, start, planes, plane,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Program (i, j) merges every j-th column tile of row tile i into its own plane of `totals`."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """Program (i, j) merges every `planes`-th column tile of row tile i into plane j of `totals`."""
+    i, j = _place(tl.cdiv(rows, ROWS), planes)
+    row = i * ROWS + tl.arange(0, ROWS)
     live = row < rows
-    totals += tl.program_id(1).to(tl.int64) * plane + row.to(tl.int64) * 3
+    totals += j.to(tl.int64) * plane + row.to(tl.int64) * 3
     peak_in, peak = tl.load(totals, live, 0.0), tl.load(totals + 1, live, 0.0)
     linear = tl.load(totals + 2, live, 0.0)
     sum_in = tl.full((ROWS,), 1.0, tl.float32)
     sum_out = tl.full((ROWS,), 1.0, tl.float32)
 
-    first = tl.program_id(1) * COLUMNS
+    first = j * COLUMNS
     while first < columns:
         column = first + tl.arange(0, COLUMNS)
         scores = _scores(x, w, bias, row, column, rows, columns, WIDTH, STRIDE, DEPTH, PRECISION)
@@ -109,7 +124,7 @@ def totals_kernel(
         sum_in = sum_in * _exp(peak_in - shift_in) + tl.sum(tl.where(inside, terms, 0.0), 1)
         sum_out = sum_out * _exp(peak - shift) + tl.sum(tl.where(inside, 0.0, terms), 1)
         peak_in, peak = top_in, top
-        first += tl.num_programs(1) * COLUMNS
+        first += planes * COLUMNS
 
     tl.debug_barrier()  # every thread has read the old totals
     tl.store(totals, peak_in + tl.log(sum_in), live)
@@ -125,6 +140,15 @@ def _side(totals, upstream, at, live):
     return tl.where(idle, float("inf"), total)[:, None], tl.where(idle, 0.0, scale)[:, None]
 
 
+@triton.jit
+def _column_sums(tile):
+    if tile.dtype == tl.float32:
+        return tl.sum(tile, 0)
+    else:
+        # Summing across lanes takes three shuffles a pair of scores; the matrix unit takes none.
+        return tl.max(tl.dot(tl.trans(tile), tl.full((tile.shape[0], 16), 1.0, tile.dtype)), 1)
+
+
 @triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=["totals", "upstream"])
 def gradient_kernel(
     x, w, bias, spread, keys, bounds, totals, upstream, gradient, sums, rows, columns, start, stride,
@@ -132,12 +156,7 @@ def gradient_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Recomputes one tile of scores; writes its gradient and that gradient's column sums."""
-    # Neighbouring programs share a tile of the larger operand, which is then read once.
-    row_tiles, column_tiles = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
-    if rows <= columns:
-        i, j = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
-    else:
-        i, j = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    i, j = _place(tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS))
     row = i * ROWS + tl.arange(0, ROWS)
     column = j * COLUMNS + tl.arange(0, COLUMNS)
     live, at = row < rows, row.to(tl.int64) * 3
@@ -152,8 +171,9 @@ def gradient_kernel(
         tile += tl.load(upstream + at + 2, live, 0.0)[:, None] * share[None, :]
 
     at = row.to(tl.int64)[:, None] * stride + column[None, :]
-    tl.store(gradient + at, tile.to(gradient.dtype.element_ty), live[:, None])
-    tl.store(sums + i.to(tl.int64) * stride + column, tl.sum(tile, 0))
+    tile = tile.to(gradient.dtype.element_ty)
+    tl.store(gradient + at, tile, live[:, None])
+    tl.store(sums + i.to(tl.int64) * stride + column, _column_sums(tile))
 
 
 def _operands(block: "Block") -> tuple[Tensor | None, ...]:
@@ -164,17 +184,18 @@ def _constants(block: "Block") -> tuple[int, int, str]:
     return block.x.shape[1], block.w.stride(0), precision(block.x.dtype)
 
 
-def planes_for(x: Tensor, rows: int) -> int:
-    """How many programs should share a tile of rows, so that `rows` at a time fill the GPU."""
-    slots = 2 * torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-    return max(1, slots // -(-max(rows, 1) // totals_tiling(x).rows))
+def planes_for(x: Tensor, rows: int, columns: int) -> int:
+    """How many programs should share a tile of rows, in blocks of that size."""
+    tile = totals_tiling(x)
+    row_tiles, column_tiles = -(-rows // tile.rows), -(-columns // tile.columns)
+    return max(column_tiles // TILES, min(column_tiles, PROGRAMS // max(row_tiles, 1)), 1)
 
 
 def add_totals(block: "Block", totals: Tensor) -> None:
     """Merges the block into `totals` [planes, R, 3], in place."""
     tile, rows, columns = totals_tiling(block.x), block.x.shape[0], block.w.shape[0]
-    grid = -(-rows // tile.rows), min(totals.shape[0], -(-columns // tile.columns))
-    sizes = rows, columns, block.start, totals.stride(0)
+    planes = min(totals.shape[0], -(-columns // tile.columns))
+    grid, sizes = (-(-rows // tile.rows) * planes,), (rows, columns, block.start, planes, totals.stride(0))
     launch(totals_kernel, grid, tile, *_operands(block), totals, *sizes, *_constants(block))
 
 

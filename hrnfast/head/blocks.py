@@ -75,7 +75,7 @@ def _sides(bounds: Tensor, start: int, width: int) -> tuple[Tensor, Tensor, Tens
     return side, mixed, inside, (column >= a) & (column < d) & ~inside
 
 
-def planes_for(x: Tensor, rows: int) -> int:
+def planes_for(x: Tensor, rows: int, columns: int) -> int:
     return 1
 
 

@@ -110,7 +110,7 @@ class Layout:
 
     @cached_property
     def _levels(self) -> tuple[Tensor, Tensor]:
-        return tuple((self.plan.depths * self.plan.size + self.enter).sort())
+        return torch.sort(self.plan.depths * self.plan.size + self.enter)
 
     def paths(self, nodes: Tensor) -> Tensor:
         """[len(nodes), D]: the path to each node from the top, padded with -1; all padding for -1."""

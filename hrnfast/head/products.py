@@ -18,7 +18,7 @@ def is_traced() -> bool:
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     if is_traced() or not a.is_cpu or not a.dtype == b.dtype == torch.float32 or not a.numel():
         return False
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     large = min(*a.shape, *b.shape) >= LARGE_SIDE or b.numel() >= LARGE_WEIGHT
     return usable and large and not torch.is_autocast_enabled("cpu")
 

@@ -84,7 +84,7 @@ class _Totals(torch.autograd.Function):
     ) -> Tensor:
         with torch.cuda.device_of(x):
             w, room = _stage(weight, columns, x.dtype)
-            planes = new_planes(bias, softmax.planes_for(x, len(x)), len(x))
+            planes = new_planes(bias, softmax.planes_for(x, len(x), len(w)), len(x))
             softmax.add_totals(Block(x, w, bias, spread, bounds, keys=columns.row_keys), planes)
         totals = merged(planes)
         ctx.save_for_backward(x, weight, bias, spread, bounds, totals)

@@ -1,9 +1,11 @@
 """How the [B, N] scores are cut into blocks that are formed, used and dropped one at a time."""
 
+import math
 from bisect import bisect_right
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MB = 1 << 20
@@ -47,9 +49,10 @@ def _panels(start: int, stop: int, first: int, last: int, width: int, height: in
 
 
 def _cached(rows: int, features: int) -> tuple[int, int]:
-    """The width and height of a block that stays in a CPU's cache."""
-    height = min(rows, 1024)
-    return min(MB // height, 2 * MB // features), height
+    """The width and height of a block that stays in a CPU's cache, and gives each thread enough to do."""
+    area = MB // 2 * min(max(torch.get_num_threads(), 2), 12)  # malloc never reuses a block over 32 MB
+    height = min(rows, math.isqrt(area), area // features + 1)
+    return min(area // height, min(2 * area, 6 * MB) // features), height
 
 
 def dense_panels(x: Tensor, columns: int) -> list[Panel]:

@@ -103,8 +103,9 @@ class _Totals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, sweep: Sweep) -> Tensor:
         backend, rows = _backend(features.device, sweep.dtype), len(sweep.bounds)
-        count = backend.planes_for(features, min((panel.height for panel in sweep.panels), default=rows))
-        planes = blocks.new_planes(bias, min(count, 1 + MB // 2 // (rows + 1)), rows)
+        sizes = ((panel.height, panel.stop - panel.start) for panel in sweep.panels)
+        count = max((backend.planes_for(features, *size) for size in sizes), default=1)
+        planes = blocks.new_planes(bias, min(count, 1 + MB // (rows + 1)), rows)
         with torch.autocast(features.device.type, enabled=False), torch.cuda.device_of(features):
             for panel in sweep.panels:
                 columns = _columns(sweep, weight, bias, panel)

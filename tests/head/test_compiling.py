@@ -44,7 +44,7 @@ def test_compiles(name, capability):
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": tile.warps, "num_stages": tile.stages},
+        options={"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers},
     )
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_BYTES[capability]

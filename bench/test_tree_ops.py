@@ -21,7 +21,7 @@ SIZES = {
         "inat21": (1, 64, 256, 1024),
         "ncbi": (1, 4, 16, 64),
     },
-    "cuda": {"cub": (64,), "imagenet21k": (1024, 4096), "inat21": (1, 1024, 4096), "ncbi": (1, 16, 256)},
+    "cuda": {"cub": (64,), "imagenet21k": (2048,), "inat21": (1, 1024, 4096), "ncbi": (1, 16, 256)},
 }
 CASES = [
     pytest.param(device, name, rows, marks=[pytest.mark.cuda] * (device == "cuda"))
@@ -29,8 +29,9 @@ CASES = [
     for name, batches in trees.items()
     for rows in batches
 ]
-# Compiling a level-by-level function takes from seconds to, on the deep trees, minutes.
-COMPILED = {("cub", 1), ("cub", 64), ("inat21", 1), ("inat21", 256), ("inat21", 1024)}
+# Compiling a level-by-level function takes from seconds to, on the deep trees, minutes: so only these,
+# and only for the default kind.
+COMPILED = {"cpu": {("cub", 1), ("cub", 64), ("inat21", 1), ("inat21", 256)}, "cuda": {("inat21", 1024)}}
 pytestmark = [
     pytest.mark.parametrize("kind", ["hrn", "flat", "conditional"]),
     pytest.mark.parametrize(("device", "name", "rows"), CASES),
@@ -42,6 +43,11 @@ def levelwise(name, device):
     return Levelwise(tree(name), device)
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
 @pytest.fixture
 def contest(race, request, device, name, rows, kind):
     """Races `ours(tax)` on both id orders, `by_level(baseline, wrap)`, and any others."""
@@ -50,8 +56,7 @@ def contest(race, request, device, name, rows, kind):
         sorted_ids, shuffled_ids = tree(name), tree(name, "shuffled")
         baselines = {"shuffled ids": lambda: ours(shuffled_ids), **others}
         baselines["levelwise"] = by_level(levelwise(name, device), lambda function: function)
-        if request.config.getoption("--compiled") and (name, rows) in COMPILED:
-            torch.compiler.reset()
+        if request.config.getoption("--compiled") and kind == "hrn" and (name, rows) in COMPILED[device]:
             baselines["levelwise compiled"] = by_level(levelwise(name, device), torch.compile)
         notes = {}
         if device == "cuda":
@@ -110,8 +115,13 @@ def test_loss(contest, request, scores, device, name, kind):
         "cross-entropy": lambda: step(F.cross_entropy, leaves),
         "copy": copy_of(scores, scores.shape[1]),
     }
-    if request.config.getoption("--compiled") and device == "cuda" and scores.numel() > 16e6:
-        compiled = torch.compile(F.cross_entropy, dynamic=False)
+    if (
+        request.config.getoption("--compiled")
+        and device == "cuda"
+        and kind == "hrn"
+        and scores.numel() > 16e6
+    ):
+        compiled = torch.compile(lambda x, y: F.cross_entropy(x, y), dynamic=False)
         others["cross-entropy compiled"] = lambda: step(compiled, leaves)
     contest(lambda tax: step(hrnfast.tree_loss, mixed, tax, kind), by_level, others)
 

@@ -16,8 +16,8 @@ namespace hrnfast {
 namespace {
 
 using Address = uintptr_t;
-using MatrixArgument = std::optional<std::tuple<Address, int64_t, int>>;  // address, row stride, dtype
-using QueueArgument = std::optional<std::tuple<int, Address, Address, int64_t>>;  // None for the CPU
+using MatrixArgument = std::optional<std::tuple<Address, int64_t, int64_t, int>>;  // address, strides, dtype
+using QueueArgument = std::optional<std::tuple<int, Address, Address, int64_t>>;   // None for the CPU
 using Table = py::array_t<int32_t, py::array::c_style | py::array::forcecast>;
 
 // Tests change these two. The GIL guards them and the trees.
@@ -41,8 +41,8 @@ auto& trees = *new std::unordered_map<int64_t, std::shared_ptr<Tree>>;
 
 Matrix matrix(const MatrixArgument& argument) {
   if (!argument) return {};
-  const auto [address, stride, dtype] = *argument;
-  return {reinterpret_cast<void*>(address), stride, Dtype(dtype)};
+  const auto [address, stride, step, dtype] = *argument;
+  return {reinterpret_cast<void*>(address), stride, Dtype(dtype), step};
 }
 
 template <class T = void>
@@ -138,7 +138,6 @@ void select_backend(const std::string& name, int32_t tile) {
   }
   gpu_rules = kGpuRules;
   if (tile > 0) gpu_rules.one_tile = gpu_rules.tile = std::min(tile, kGpuRules.one_tile);
-  if (tile < 0) gpu_rules.tile = -tile;
 }
 
 }  // namespace

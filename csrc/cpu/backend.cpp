@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
+#include <memory>
 #include <new>
 
 #include "../parallel.h"
@@ -14,7 +16,7 @@ namespace hrnfast {
 namespace portable {
 Kernel run;
 }
-#ifdef __x86_64__
+#ifdef HRNFAST_X86
 namespace avx2 {
 Kernel run;
 }
@@ -26,7 +28,7 @@ Kernel run;
 const std::vector<VectorWidth>& vector_widths() {
   static const auto widths = [] {
     std::vector<VectorWidth> found;
-#ifdef __x86_64__
+#ifdef HRNFAST_X86
     if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl")) {
       found.push_back({"avx512", 64, avx512::run});
@@ -55,20 +57,17 @@ void ask_for_huge_pages(void* data, int64_t bytes) {
 
 // This thread's scratch, kept between calls; null if memory runs out.
 char* scratch(size_t bytes) {
-  struct Pages {
-    void* data = MAP_FAILED;
-    size_t size = 0;
-    ~Pages() { munmap(data, size); }
-  };
-  thread_local Pages pages;
-  if (bytes > pages.size) {
-    munmap(pages.data, pages.size);
-    const size_t size = (bytes + kHugePage - 1) & -kHugePage;
-    pages.data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    pages.size = pages.data == MAP_FAILED ? 0 : size;
-    ask_for_huge_pages(pages.data, pages.size);
+  thread_local std::unique_ptr<char, decltype(&free)> memory(nullptr, free);
+  thread_local size_t size = 0;
+  if (bytes > size) {
+    const size_t unit = bytes < kHugePage / 2 ? 64 : kHugePage, rounded = (bytes + unit - 1) / unit * unit;
+    memory.reset();
+    memory.reset(static_cast<char*>(aligned_alloc(unit, rounded)));
+    size = memory ? rounded : 0;
+    ask_for_huge_pages(memory.get(), size);
+    if (memory) memset(memory.get(), 0, size);  // padding takes part in the arithmetic
   }
-  return pages.size ? static_cast<char*>(pages.data) : nullptr;
+  return memory.get();
 }
 
 struct Alone {

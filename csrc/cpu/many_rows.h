@@ -17,8 +17,18 @@ class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
   template <class Stored = void, class Combine>
   void load(Array array, const Matrix& source, bool by_column, Combine combine) const {
     const int32_t* slots = by_column ? tree.column_slot : tree.node_slot;
+    const int32_t width = by_column ? tree.columns : tree.nodes;
+    if (source.stride == 1 && source.dtype == Columns<T>::kDtype &&
+        task.rows == kLanes) {  // transposed already
+      const T* column = source.row<T>(task.first_row);
+      for (int32_t i = 0; i < width; ++i, column += source.step) {
+        if (i + kAhead < width) __builtin_prefetch(column + kAhead * source.step);
+        at(array, slots[i]) = combine(at(array, slots[i]), Math::load(column));
+      }
+      return;
+    }
     alignas(64) T buffer[kLanes][kChunk];
-    in_chunks<kLanes>(0, by_column ? tree.columns : tree.nodes, [&](int32_t begin, int count) {
+    in_chunks<kLanes>(0, width, [&](int32_t begin, int count) {
       const T* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
         const bool fresh = lane == 0 || (lane < task.rows && source.stride);
@@ -97,12 +107,17 @@ class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
     Shortlist<T> lists[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) lists[lane] = this->shortlist(lane, floor);
     V bar = Math::all(floor);
+    I bar_node = I{} + INT32_MAX;
     for (int32_t slot = 0, end = this->shape().slots; slot < end; ++slot) {
       if ((tree.slot_tag[slot] & bits) != wanted || !Math::any(at(array, slot) >= bar)) continue;
       const V keys = at(array, slot);
+      const int32_t node = tree.slot_node[slot];
+      const I beats = (keys > bar) | ((keys == bar) & (bar_node > node));
+      if (!Math::any(beats)) continue;
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (keys[lane] >= bar[lane])
-          lists[lane].offer({keys[lane], tree.slot_node[slot]}), bar[lane] = lists[lane].bar.key;
+        if (!beats[lane]) continue;
+        lists[lane].offer({keys[lane], node});
+        bar[lane] = lists[lane].bar.key, bar_node[lane] = lists[lane].bar.node;
       }
     }
     this->each_row([&](int lane, int64_t row) { lists[lane].report(row, call.k, emit); });
@@ -120,6 +135,9 @@ class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
 
     HRN_INLINE V entry(Array array) const { return at(array, entry_slot); }
     HRN_INLINE void set_entry(Array array, V value) const { at(array, entry_slot) = value; }
+    HRN_INLINE auto children(Array array, V pad) const {
+      return Children<Family, Array, V>{*this, array, pad};
+    }
     HRN_INLINE V child(Array array, int j, V) const { return at(array + int64_t(j) * kStep, first); }
     HRN_INLINE void set_child(Array array, int j, V value) const {
       at(array + int64_t(j) * kStep, first) = value;
@@ -130,6 +148,7 @@ class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
       return (position > tree.family_enter[index]) & (position < tree.family_leave[index]);
     }
   };
+  static constexpr int kAhead = 32;
   static constexpr int kStep = kCpuRules.interleave * kLanes;
 
   // Families come largest first, and most have one child or two.

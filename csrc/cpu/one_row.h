@@ -92,6 +92,9 @@ class OneRow : public CpuTile<T, 1> {
     HRN_INLINE void set_entry(Array array, V value) const {
       Math::scatter(array, tree.family_entry + index, value);
     }
+    HRN_INLINE auto children(Array array, V pad) const {
+      return Children<Family, Array, V>{*this, array, pad};
+    }
     HRN_INLINE V child(Array array, int j, V pad) const {
       return (shape & +kSizeBits) > j ? Math::load(array + first + j * kGroup) : pad;
     }

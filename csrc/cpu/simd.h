@@ -33,6 +33,8 @@ struct Simd {
   static HRN_INLINE V larger(V a, V b) {
 #if HRN_VECTOR_BYTES == 64
     if constexpr (kSingle) return _mm512_max_ps(a, b);
+#elif HRN_VECTOR_BYTES == 32
+    if constexpr (kSingle) return _mm256_max_ps(a, b);
 #endif
     return a > b ? a : b;
   }
@@ -55,9 +57,7 @@ struct Simd {
 #if HRN_VECTOR_BYTES == 64
     if constexpr (kSingle) return _mm512_scalef_ps(exp2_unit(_mm512_reduce_ps(power, 0x09)), power);
 #endif
-    constexpr T kBias = kSingle ? 127 : 1023, kRounder = T(Integer(3) << (kMantissa - 1)) + kBias;
-    const V bounded = larger(all(-kBias), power), nearest = (bounded + kRounder) - kRounder;
-    const V whole = nearest > bounded ? nearest - 1 : nearest;
+    const V bounded = larger(all(-kBias), power), whole = floor(bounded);
     return exp2_unit(bounded - whole) * V(Bits(whole + kRounder) << kMantissa);
   }
   static HRN_INLINE T exp_one(T x) { return exp(all(x))[0]; }
@@ -97,6 +97,18 @@ struct Simd {
   }
 
  private:
+  static constexpr T kBias = kSingle ? 127 : 1023;
+  // Adding this leaves a whole number, plus the bias, in the low bits.
+  static constexpr T kRounder = T(Integer(3) << (kMantissa - 1)) + kBias;
+
+  static HRN_INLINE V floor(V x) {
+#if HRN_VECTOR_BYTES == 32
+    if constexpr (kSingle) return _mm256_floor_ps(x);
+#endif
+    const V nearest = (x + kRounder) - kRounder;
+    return nearest > x ? nearest - 1 : nearest;
+  }
+
   using Lanes = std::make_integer_sequence<int, kLanes>;
 
   template <class Vector>

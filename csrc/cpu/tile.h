@@ -23,8 +23,10 @@ HRN_INLINE void in_chunks(int32_t begin, int32_t end, Body body) {
 // Columns of a row as whole vectors of T: in place where they are that, else through a buffer.
 template <class T>
 struct Columns {
+  static constexpr Dtype kDtype = sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64;
+
   static HRN_INLINE bool in_place(const Matrix& matrix, int count) {
-    return matrix.dtype == (sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64) && count >= Simd<T>::kLanes;
+    return matrix.dtype == kDtype && matrix.step == 1 && count >= Simd<T>::kLanes;
   }
 
   static HRN_INLINE const T* read(const Matrix& from, int64_t row, int32_t begin, int count, T* buffer) {
@@ -53,11 +55,15 @@ struct Columns {
   static __attribute__((noinline)) void convert_in(const Matrix& from, int64_t row, int32_t begin, int count,
                                                    T* buffer) {
     Simd<T>::store(buffer, Simd<T>::all(0));
-    if (from.dtype == Dtype::kFloat32) copy(from.row<float>(row) + begin, buffer, count);
-    if (from.dtype == Dtype::kFloat64) copy(from.row<double>(row) + begin, buffer, count);
-    if (from.dtype == Dtype::kFloat16) copy(from.row<Float16>(row) + begin, buffer, count);
-    if (from.dtype == Dtype::kBfloat16) copy(from.row<Bfloat16>(row) + begin, buffer, count);
-    if (from.dtype == Dtype::kBool) copy(from.row<uint8_t>(row) + begin, buffer, count);
+    const auto take = [&](const auto* first) {
+      if (from.step == 1) return copy(first + begin, buffer, count);
+      for (int i = 0; i < count; ++i) buffer[i] = T(first[(begin + i) * from.step]);
+    };
+    if (from.dtype == Dtype::kFloat32) take(from.row<float>(row));
+    if (from.dtype == Dtype::kFloat64) take(from.row<double>(row));
+    if (from.dtype == Dtype::kFloat16) take(from.row<Float16>(row));
+    if (from.dtype == Dtype::kBfloat16) take(from.row<Bfloat16>(row));
+    if (from.dtype == Dtype::kBool) take(from.row<uint8_t>(row));
   }
 };
 
@@ -87,6 +93,16 @@ struct Shortlist {
   };
 };
 
+// A family's children stay in the cache, and are read again at each use.
+template <class Family, class Array, class V>
+struct Children {
+  const Family& family;
+  Array array;
+  V pad;
+
+  HRN_INLINE V operator[](int j) const { return family.child(array, j, pad); }
+};
+
 // Slot s of lane l lies at array[s * kRows + l].
 template <class Scalar, int kRows>
 class CpuTile {
@@ -112,6 +128,7 @@ class CpuTile {
 
   // There is one tile, and one launch.
   static bool top() { return true; }
+  static void sync() {}
   static bool reaches(Phase) { return true; }
   static bool emits(Phase) { return true; }
   static double add_up(double part) { return part; }
@@ -129,6 +146,11 @@ class CpuTile {
   template <class Value>
   I position(Value value) const {
     return spread<I>(value);
+  }
+
+  template <class Walk>
+  static Walk trail(Walk walk) {
+    return walk;
   }
 
   template <class Change>

@@ -21,7 +21,7 @@ class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
     check(cudaGetDevice(&previous_));
-    check(cudaSetDevice(device));
+    if (previous_ != device) check(cudaSetDevice(device));
   }
   ~OnDevice() {
     if (previous_ != device_) cudaSetDevice(previous_);
@@ -38,23 +38,32 @@ struct CudaTeam {
 
   template <class Value, class Combine>
   __device__ Value reduce(Value value, Combine combine) const {
-    __shared__ Value warps[kMaxThreads / 32];
-    for (int distance = 16; distance; distance /= 2) value = combine(value, shuffled(value, distance));
-    if (rank() % 32 == 0) warps[rank() / 32] = value;
+    __shared__ Value warps[kMaxThreads / kWarp];
+    const int lane = rank() % kWarp, count = size() / kWarp;
+    value = across_warp(value, combine, kWarp);
+    if (lane == 0) warps[rank() / kWarp] = value;
     sync();
-    value = warps[0];
-    for (int warp = 1; warp < size() / 32; ++warp) value = combine(value, warps[warp]);
+    value = across_warp(warps[lane < count ? lane : 0], combine, count);
     sync();
     return value;
   }
 
-  static __device__ double shuffled(double value, int distance) {
-    return __shfl_xor_sync(~0u, value, distance);
+  // Combines the values of the first `count` lanes, for every lane.
+  template <class Value, class Combine>
+  __device__ Value across_warp(Value value, Combine combine, int count) const {
+    const int lane = rank() % kWarp;
+    for (int distance = kWarp / 2; distance; distance /= 2) {
+      const Value other = of_lane(value, lane + distance);
+      if (lane + distance < count) value = combine(value, other);
+    }
+    return of_lane(value, 0);
   }
 
+  static __device__ double of_lane(double value, int lane) { return __shfl_sync(~0u, value, lane); }
+
   template <class T>
-  static __device__ Candidate<T> shuffled(Candidate<T> value, int distance) {
-    return {__shfl_xor_sync(~0u, value.key, distance), __shfl_xor_sync(~0u, value.node, distance)};
+  static __device__ Candidate<T> of_lane(Candidate<T> value, int lane) {
+    return {__shfl_sync(~0u, value.key, lane), __shfl_sync(~0u, value.node, lane)};
   }
 };
 
@@ -69,8 +78,18 @@ struct Work {
   int32_t room;
 };
 
+// Full blocks that must fit a multiprocessor's registers. The commonest kernels get by on 32 a thread.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
 template <Group group>
-__global__ __launch_bounds__(kMaxThreads) void shared_kernel(const __grid_constant__ Work<float> work) {
+constexpr int kFullBlocks = group == kForward || group == kPlainLoss ? 2 : 1;
+#else
+template <Group group>
+constexpr int kFullBlocks = 1;
+#endif
+
+template <Group group>
+__global__ __launch_bounds__(kMaxThreads, kFullBlocks<group>) void shared_kernel(
+    const __grid_constant__ Work<float> work) {
   extern __shared__ float scratch[];
   CudaTeam team;
   Block<float, CudaTeam> block(team, work.tree, work.call, work.exchange, work.launch, blockIdx.x, scratch);
@@ -113,17 +132,13 @@ const SharedKernel kSharedKernels[] = {shared_kernel<kForward>, shared_kernel<kD
 std::mutex retired_mutex;
 std::vector<void*> retired;
 
-int tuning(const char* name, int fallback) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
-
 }  // namespace
 
 struct DeviceTables {
   TiledTables tree;
   void* memory = nullptr;
   int processors, block_shared, processor_shared;
+  int processor_threads[std::size(kSharedKernels)];
 
   ~DeviceTables() {
     std::lock_guard lock(retired_mutex);
@@ -131,11 +146,10 @@ struct DeviceTables {
   }
 
   // Enough for the blocks that fit a multiprocessor's shared memory to fill its registers.
-  int threads(int64_t jobs, int32_t slots, int bytes) const {
-    const int64_t resident =
-        std::min<int64_t>(processor_shared / (bytes + 2048), (jobs + processors - 1) / processors);
-    const int wanted = std::min<int64_t>(kMaxThreads / std::clamp<int64_t>(resident, 1, 32), slots / 4 + 31);
-    return tuning("HRN_THREADS", std::max(32, wanted / 32 * 32));
+  int threads(Group group, int64_t jobs, int32_t slots) const {
+    const int64_t fit = processor_shared / (4 * slots + 2048), offered = (jobs + processors - 1) / processors;
+    const int share = processor_threads[group] / std::clamp<int64_t>(std::min(fit, offered), 1, 32);
+    return std::clamp(std::min(share, slots / 4), kWarp, kMaxThreads) / kWarp * kWarp;
   }
 };
 
@@ -179,8 +193,12 @@ std::shared_ptr<DeviceTables> upload(const TiledLayout& layout, const Queue& que
                                queue.device));
   check(cudaDeviceGetAttribute(&result->block_shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device));
   result->block_shared -= 1024;  // for reductions
-  for (SharedKernel kernel : kSharedKernels) {
+  for (size_t group = 0; group < std::size(kSharedKernels); ++group) {
+    const SharedKernel kernel = kSharedKernels[group];
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, result->block_shared));
+    int blocks;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, 4 * kWarp, 0));
+    result->processor_threads[group] = blocks * 4 * kWarp;
   }
   return result;
 }
@@ -189,9 +207,8 @@ template <class T>
 static int64_t run(const TiledLayout& layout, const DeviceTables& gpu, Call call, const Queue& queue) {
   Arena arena{queue.workspace};
   const Exchange<T> exchange(arena, layout, call);
-  const int arrays = call.paired() ? 2 : 1;
   const auto fits = [&](int32_t room) { return sizeof(T) == 4 && room * 4 <= gpu.block_shared; };
-  const int32_t room = layout.most_slots({0, gpu.tree.tile_count}) * arrays;
+  const int32_t room = layout.room({0, gpu.tree.tile_count}, call);
   const int64_t spill_blocks = std::min<int64_t>(call.rows * gpu.tree.tile_count, 2 * gpu.processors);
   Work<T> work{gpu.tree, call, exchange, {}, 0, arena.take<T>(fits(room) ? 0 : spill_blocks * room), room};
   if (int64_t(arena.used) > queue.workspace_bytes) return arena.used;
@@ -203,13 +220,13 @@ static int64_t run(const TiledLayout& layout, const DeviceTables& gpu, Call call
   for (const Launch& launch : launches(layout, call)) {
     work.launch = launch;
     work.jobs = call.rows * (launch.tiles.end - launch.tiles.begin);
-    const int32_t slots = layout.most_slots(launch.tiles), bytes = slots * arrays * sizeof(T);
+    const int32_t slots = layout.room(launch.tiles, call), bytes = slots * sizeof(T);
     if (!work.jobs) break;
-    if (!fits(slots * arrays)) {
+    if (!fits(slots)) {
       spilled_kernel<T><<<std::min(work.jobs, spill_blocks), 256, 0, stream>>>(work);
     } else if constexpr (sizeof(T) == 4) {
-      kSharedKernels[group_of(call)]<<<work.jobs, gpu.threads(work.jobs, slots, bytes), bytes, stream>>>(
-          work);
+      kSharedKernels[group_of(
+          call)]<<<work.jobs, gpu.threads(group_of(call), work.jobs, slots), bytes, stream>>>(work);
     }
   }
   if (call.loss) loss_kernel<T, true><<<1, kMaxThreads, 0, stream>>>(work);

@@ -1,56 +1,15 @@
 // One tile of one row on a team of threads: a CUDA block, or host threads in tests.
 //
 // A team offers rank(), size(), sync() and reduce(value, combine). Every method here is called by the
-// whole team, and ends with its writes visible to all of it.
+// whole team, and (but for `fill` and `trail`) ends with its writes visible to all of it.
 #pragma once
 
 #include <type_traits>
 
+#include "scalar_math.h"
 #include "tiled.h"
 
 namespace hrnfast {
-
-template <class T>
-struct ScalarMath {
-  static HRN_INLINE T all(T value) { return value; }
-  static HRN_INLINE T abs(T x) { return fabs(x); }
-
-  static HRN_INLINE T larger(T a, T b) {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (sizeof(T) == 4) return asm_max(a, b);
-#endif
-    return a > b ? a : b;
-  }
-
-  static HRN_INLINE T exp(T x) {
-#ifdef __CUDA_ARCH__
-    if constexpr (sizeof(T) == 4) {
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-      return x;
-    }
-#endif
-    return ::exp(x);
-  }
-
-  static HRN_INLINE T exp_one(T x) { return exp(x); }
-
-  static HRN_INLINE T log(T x) {
-#ifdef __CUDA_ARCH__
-    if constexpr (sizeof(T) == 4) {
-      asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
-      return x * 0.693147181f;
-    }
-#endif
-    return ::log(x);
-  }
-
-#if __CUDA_ARCH__ >= 800
-  static __device__ float asm_max(float a, float b) {
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
-    return a;
-  }
-#endif
-};
 
 // Without `kUnrolled` it is slower, and much quicker to compile.
 template <class Scalar, class Team, bool kUnrolled = true>
@@ -66,11 +25,13 @@ class Block {
   };
 
   HRN_INLINE Block(Team& team, const TiledTables& tree, const Call& call, const Exchange<T>& exchange,
-                   const Launch& launch, int64_t job, T* scratch)
+                   const Launch& launch, uint32_t job, T* scratch)
       : team(team), tree(tree), call(call), exchange(exchange), launch(launch), scratch(scratch) {
-    const int32_t tiles = launch.tiles.end - launch.tiles.begin;
-    row = tiles == 1 ? job : launch.rows_first ? job % call.rows : job / tiles;
-    index = launch.tiles.begin + (tiles == 1 ? 0 : launch.rows_first ? job / call.rows : job % tiles);
+    const uint32_t inner = launch.rows_first ? call.rows : launch.tiles.end - launch.tiles.begin;
+    row = launch.rows_first ? job % inner : job / inner;
+    index = launch.tiles.begin + (launch.rows_first ? job / inner : job % inner);
+    if (call.scores.step == 1)
+      with_row<void>(call.scores, [&](const auto* from) { prefetch(from, call.kind == Kind::kFlat); });
   }
 
   HRN_INLINE const Tile& shape() const { return tree.tiles[index]; }
@@ -79,6 +40,22 @@ class Block {
   HRN_INLINE bool top() const { return index == tree.tile_count - 1; }
   HRN_INLINE bool reaches(Phase phase) const { return phase <= launch.last; }
   HRN_INLINE bool emits(Phase phase) const { return launch.first <= phase && phase <= launch.last; }
+
+  HRN_INLINE void sync() { team.sync(); }
+
+  // A walk is a chain of slow loads. One thread makes it once, while the others fetch the scores.
+  template <class Walk>
+  HRN_INLINE auto trail(Walk walk) {
+    T* const slots = array(1);
+    if (team.rank() == team.size() - 1) {
+      T* next = slots;
+      walk(row, [&](int32_t slot) { *next++ = T(slot); });
+      *next = -1;
+    }
+    return [slots](int64_t, auto visit) {
+      for (const T* slot = slots; *slot >= 0; ++slot) visit(int32_t(*slot));
+    };
+  }
 
   template <class Body>
   HRN_INLINE void each_row(Body body) {
@@ -110,7 +87,9 @@ class Block {
   }
 
   HRN_INLINE void fill(Array array, Span marked, T value) {
-    each(marked, [&](int32_t i) { array[tree.marked[i]] = value; });
+    HRN_ROLLED for (int32_t i = marked.begin + team.rank(); i < marked.end; i += team.size()) {
+      array[tree.marked[i]] = value;
+    }
   }
 
   template <class Change>
@@ -136,24 +115,30 @@ class Block {
   template <class Stored = void, class Combine>
   HRN_INLINE void load(Array array, const Matrix& source, bool by_column, Combine combine) {
     with_row<Stored>(source, [&](const auto* from) {
-      each_batch(by_column, [&](const auto& ids, const auto& slots, int count) {
+      const auto body = [&](const auto address, const Batch<uint16_t>& slots) {
         std::decay_t<decltype(*from)> in[kBatch];
+        T old[kBatch];
+        HRN_UNROLL for (int u = 0; u < kBatch; ++u) in[u] = *address(u);
+        HRN_UNROLL for (int u = 0; u < kBatch; ++u) old[u] = slots.at[u] == kNoSlot ? 0 : array[slots.at[u]];
         HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
-          if (u < count) in[u] = from[ids[u]];
+          const T value = combine(old[u], T(in[u]));
+          if (slots.at[u] != kNoSlot) array[slots.at[u]] = value;
         }
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
-          if (u < count) array[slots[u]] = combine(array[slots[u]], T(in[u]));
-        }
-      });
+      };
+      // A constant step goes into the instructions.
+      source.step == 1 ? each_batch(from, 1, by_column, body)
+                       : each_batch(from, source.step, by_column, body);
     });
   }
 
   template <class Change>
   HRN_INLINE void store(Array array, const Matrix& sink, bool by_column, Change change) {
     with_row<void>(sink, [&](auto* to) {
-      each_batch(by_column, [&](const auto& ids, const auto& slots, int count) {
+      each_batch(to, 1, by_column, [&](const auto address, const Batch<uint16_t>& slots) {
+        T out[kBatch];
+        HRN_UNROLL for (int u = 0; u < kBatch; ++u) out[u] = slots.at[u] == kNoSlot ? 0 : array[slots.at[u]];
         HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
-          if (u < count) to[ids[u]] = change(array[slots[u]]);
+          if (slots.at[u] != kNoSlot) *address(u) = change(out[u]);
         }
       });
     });
@@ -162,9 +147,8 @@ class Block {
   template <class Step>
   HRN_INLINE void up(Channel channel, Array array, Step step) {
     T* ports = ports_of(channel);
-    const Span levels = shape().levels;
     each(shape().ports, [&](int32_t i) { array[tree.marked[i]] = ports[tree.marked_port[i]]; });
-    for (int32_t level = levels.begin; level < levels.end; ++level) run_level(level, step);
+    sweep<1>(step);
     if (!top())
       each({0, shape().roots}, [&](int32_t root) { ports[shape().first_port + root] = array[root]; });
   }
@@ -172,18 +156,18 @@ class Block {
   template <class Step>
   HRN_INLINE void down(Array array, Step step) {
     T* ports = ports_of(kDown);
-    const Span levels = shape().levels;
     if (!top())
       each({0, shape().roots}, [&](int32_t root) { array[root] = ports[shape().first_port + root]; });
-    for (int32_t level = levels.end - 1; level >= levels.begin; --level) run_level(level, step);
+    sweep<-1>(step);
     each(shape().ports, [&](int32_t i) { ports[tree.marked_port[i]] = array[tree.marked[i]]; });
   }
 
   template <class Term>
   HRN_INLINE Sums sum(Term term) {
     double sum = 0;
-    each({tree.level_start[shape().levels.begin], tree.level_start[shape().levels.end]},
-         [&](int32_t f) { sum += term(Family<kGpuRules.fan>{tree, f, tree.families[f]}); });
+    each(families(), [&](int32_t f) {
+      if (const Record record = fetch(f); record.size()) sum += term(Family<kGpuRules.fan>{record});
+    });
     return {{team.reduce(sum, [](double a, double b) { return a + b; })}};
   }
 
@@ -194,21 +178,30 @@ class Block {
     const int32_t slots = shape().slots, others = top() ? index * exchange.kept : 0;
     const int32_t *tags = tree.slot_tag + shape().first_slot, *nodes = tree.slot_node + shape().first_slot;
     const auto own_best = [&](Candidate<T> after) {
-      Candidate<T> best{floor, INT32_MAX};
-      const auto consider = [&](Candidate<T> candidate) {
-        if (after.beats(candidate) && candidate.beats(best)) best = candidate;
-      };
-      for (int32_t base = team.rank(); base < slots; base += kBatch * team.size()) {
-        Candidate<T> batch[kBatch];
+      T key = floor;
+      int32_t slot = -1;  // ids are read only to settle ties
+      HRN_ROLLED for (int32_t base = team.rank(); base < slots; base += kBatch * team.size()) {
+        T keys[kBatch];
         HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
           const int32_t s = base + u * team.size() < slots ? base + u * team.size() : base;
-          const Candidate<T> candidate{array[s], nodes[s]};
-          batch[u] = (tags[s] & bits) == wanted ? candidate : Candidate<T>::none();
+          const T value = array[s];
+          keys[u] = ((tags[s] & bits) == wanted) & (value <= after.key) ? value : -kInf<T>;
         }
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) consider(batch[u]);
+        HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
+          const int32_t s = base + u * team.size();
+          bool better = (keys[u] >= key) & (s < slots);
+          if (better & ((keys[u] == key) | (keys[u] == after.key))) {
+            better =
+                after.beats({keys[u], nodes[s]}) && (keys[u] > key || slot < 0 || nodes[s] < nodes[slot]);
+          }
+          key = better ? keys[u] : key, slot = better ? s : slot;
+        }
       }
-      for (int32_t i = team.rank(); i < others; i += team.size()) consider(kept[i]);
-      return best.found() ? best : Candidate<T>::none();
+      Candidate<T> best = slot < 0 ? Candidate<T>::none() : Candidate<T>{key, nodes[slot]};
+      for (int32_t i = team.rank(); i < others; i += team.size()) {
+        if (after.beats(kept[i]) && kept[i].beats(best)) best = kept[i];
+      }
+      return best;
     };
     // Only a round's winner has to look again.
     Candidate<T> mine, winner{kInf<T>, -1};
@@ -222,62 +215,135 @@ class Block {
   }
 
  private:
-  static constexpr int kBatch = kUnrolled ? 8 : 1;  // loads in flight per thread
+  // The compiler drops the loads of whatever a step does not use.
+  struct Record {
+    PackedFamily packed;
+    int32_t enter, leave;
+
+    HRN_INLINE int size() const { return packed.shape & kSizeBits; }
+  };
 
   template <int kWidth>
-  struct Family {
+  struct Family : Record {
     static constexpr int width = kWidth;
-    const TiledTables& tree;
-    int32_t index;
-    PackedFamily packed;
+    using Record::packed;
 
-    HRN_INLINE bool exists(int j) const { return j == 0 || j < (packed.shape & kSizeBits); }
+    struct Children {
+      T at[kWidth];
+      HRN_INLINE T operator[](int j) const { return at[j]; }
+    };
+
+    HRN_INLINE bool exists(int j) const { return j == 0 || j < this->size(); }
     HRN_INLINE T entry(Array array) const { return array[packed.entry]; }
     HRN_INLINE void set_entry(Array array, T value) const { array[packed.entry] = value; }
-    HRN_INLINE T child(Array array, int j, T pad) const { return exists(j) ? array[packed.first + j] : pad; }
+    HRN_INLINE Children children(Array array, T pad) const {
+      Children result;
+      HRN_UNROLL for (int j = 0; j < kWidth; ++j) result.at[j] = exists(j) ? (array + packed.first)[j] : pad;
+      return result;
+    }
     HRN_INLINE void set_child(Array array, int j, T value) const {
-      if (exists(j)) array[packed.first + j] = value;
+      if (exists(j)) (array + packed.first)[j] = value;
     }
     HRN_INLINE bool has(Shape flag) const { return packed.shape & flag; }
-    HRN_INLINE bool is(int32_t position) const { return position == tree.family_enter[index]; }
-    HRN_INLINE bool above(int32_t position) const {
-      return (position > tree.family_enter[index]) & (position < tree.family_leave[index]);
-    }
+    HRN_INLINE bool is(int32_t position) const { return position == this->enter; }
+    HRN_INLINE bool above(int32_t position) const { return position > this->enter && position < this->leave; }
   };
+
+  HRN_INLINE Span families() const {
+    return {tree.level_start[shape().levels.begin], tree.level_start[shape().levels.end]};
+  }
+
+  HRN_INLINE Record fetch(int32_t f) const {
+    return {whole(tree.families[f]), tree.family_enter[f], tree.family_leave[f]};
+  }
+
+  // Reads a small struct in one load, not field by field.
+  template <class Small>
+  static HRN_INLINE Small whole(const Small& value) {
+#ifdef __CUDA_ARCH__
+    using Words = std::conditional_t<sizeof(Small) == 8, uint2, uint4>;
+    return bits_as<Small>(__ldg(reinterpret_cast<const Words*>(&value)));
+#else
+    return value;
+#endif
+  }
 
   template <class Body>
   HRN_INLINE void each(Span span, Body body) {
     if (span.begin == span.end) return;
-    for (int32_t i = span.begin + team.rank(); i < span.end; i += team.size()) body(i);
+    HRN_ROLLED for (int32_t i = span.begin + team.rank(); i < span.end; i += team.size()) body(i);
     team.sync();
+  }
+
+  // The threads take the families in turn, across levels, and each waits at the barriers that lie before
+  // its next. So it can fetch that family early, and the many small levels near the root see no latency.
+  template <int kDirection, class Step>
+  HRN_INLINE void sweep(Step step) {
+    const Span span = families();
+    const int32_t levels = shape().levels.end - shape().levels.begin, stride = kDirection * team.size();
+    const auto within = [&](int32_t f) { return kDirection > 0 ? f < span.end : f >= span.begin; };
+    int32_t f = kDirection > 0 ? span.begin + team.rank() : span.end - 1 - team.rank();
+    Record next = fetch(within(f) ? f : span.begin);
+    for (int32_t passed = 0;;) {
+      const Record record = next;
+      const int32_t due = !within(f)       ? levels
+                          : kDirection > 0 ? record.packed.level
+                                           : levels - 1 - record.packed.level;
+      f += stride;
+      next = fetch(within(f) ? f : span.begin);
+      HRN_ROLLED for (; passed < due; ++passed) team.sync();
+      if (due == levels) return;
+      if (record.size()) run(record, step);
+    }
   }
 
   // A fixed width keeps a family in registers, and a warp agrees on it.
   template <class Step>
-  HRN_INLINE void run_level(int32_t level, Step step) {
-    each({tree.level_start[level], tree.level_start[level + 1]}, [&](int32_t f) {
-      const PackedFamily packed = tree.families[f];
-      if constexpr (kUnrolled) {
-        if (packed.width == 1) return step(Family<1>{tree, f, packed});
-        if (packed.width == 2) return step(Family<2>{tree, f, packed});
-        if (packed.width <= 4) return step(Family<4>{tree, f, packed});
-      }
-      step(Family<kGpuRules.fan>{tree, f, packed});
-    });
+  static HRN_INLINE void run(const Record& record, Step step) {
+    if constexpr (kUnrolled) {
+      const uint32_t shape = record.packed.shape;
+      if (shape < 2 << kWidthShift) return step(Family<1>{record});
+      if (shape < 3 << kWidthShift) return step(Family<2>{record});
+      if (shape < 5 << kWidthShift) return step(Family<4>{record});
+    }
+    step(Family<kGpuRules.fan>{record});
   }
 
-  template <class Body>
-  HRN_INLINE void each_batch(bool by_column, Body body) {
-    const Span span = by_column ? shape().columns : shape().nodes;
-    const int32_t* list = by_column ? tree.column_list : tree.node_list;
-    const uint16_t* slot_of = by_column ? tree.column_slot16 : tree.node_slot16;
-    for (int32_t base = span.begin + team.rank(); base < span.end; base += kBatch * team.size()) {
-      int32_t ids[kBatch], slots[kBatch], count = 0;
-      HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
-        const int32_t i = base + u * team.size();
-        if (i < span.end) ids[u] = tree.tile_count == 1 ? i : list[i], slots[u] = slot_of[i], count = u + 1;
+  HRN_INLINE const Chunks<Pointer>& chunks(bool by_column) const {
+    return by_column ? tree.column_chunks : tree.node_chunks;
+  }
+
+  // Asks for the whole tile at once, which is more than registers could keep in flight.
+  template <class Stored>
+  HRN_INLINE void prefetch([[maybe_unused]] const Stored* from, [[maybe_unused]] bool by_column) const {
+#ifdef __CUDA_ARCH__
+    constexpr int kLine = 128 / sizeof(Stored), kLines = kChunkSize / kLine;
+    const Span span = chunks(by_column).of_tile[index];
+    HRN_ROLLED for (uint32_t i = span.begin * kLines + team.rank(); i < span.end * kLines; i += team.size()) {
+      const int32_t window = chunks(by_column).window[i / kLines];
+      if (window >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + window + i % kLines * kLine));
+    }
+#endif
+  }
+
+  template <class Stored, class Body>
+  HRN_INLINE void each_batch(Stored* row, int64_t step, bool by_column, Body body) {
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(row));  // or the compiler works out the row's address again for every element
+    __builtin_assume(__isGlobal(row));
+#endif
+    const Chunks<Pointer> table = chunks(by_column);
+    const Span span = table.of_tile[index];
+    HRN_ROLLED for (uint32_t i = span.begin * kWarp + team.rank(); i < uint32_t(span.end * kWarp);
+                    i += team.size()) {
+      const Batch<uint16_t> slots = whole(table.slots[i]);
+      if (const int32_t window = table.window[i / kWarp]; window >= 0) {
+        Stored* const first = row + (window + i % kWarp) * step;
+        body([=](int u) { return first + u * (kWarp * step); }, slots);
+      } else {
+        const Batch<int32_t> ids = table.lists[~window * kWarp + i % kWarp];
+        body([&](int u) { return row + ids.at[u] * step; }, slots);
       }
-      body(ids, slots, count);
     }
     team.sync();
   }

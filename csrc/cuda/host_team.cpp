@@ -51,7 +51,7 @@ void run(const TiledLayout& layout, const Call& request) {
   std::vector<T> workspace(sizes.used / sizeof(T), T(NAN));  // a read of what nobody wrote shows
   Arena arena{reinterpret_cast<uintptr_t>(workspace.data())};
   const Exchange<T> exchange(arena, layout, call = request);
-  std::vector<T> scratch(layout.most_slots({0, tree.tile_count}) * (call.paired() ? 2 : 1));
+  std::vector<T> scratch(layout.room({0, tree.tile_count}, call));
 
   Meeting meeting;
   cpu_set_t core{};  // barriers are many, and waking another core for each is slow

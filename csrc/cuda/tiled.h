@@ -12,52 +12,61 @@ namespace hrnfast {
 
 // One tile may fill an H100's shared memory with two arrays. Cut trees get smaller tiles, as several
 // blocks on a multiprocessor then hide each other's barriers.
-constexpr LayoutRules kGpuRules{8, 1, 24000, 8000};
+constexpr LayoutRules kGpuRules{8, 1, 32, 24000, 8000};
 
-// Narrow copies of the tables that every row reads in full.
+constexpr int kWarp = 32, kBatch = 8, kChunkSize = kWarp * kBatch;
+constexpr int kWidthShift = 12;
+constexpr uint16_t kNoSlot = 0xffff;
+
 struct alignas(8) PackedFamily {
-  uint16_t entry, first, shape;
-  uint16_t width;  // the largest size among the families of its warp
+  uint16_t entry, first;
+  uint16_t shape;  // with the largest size in its warp above kWidthShift
+  uint16_t level;
+};
+
+template <class Element>
+struct alignas(16) Batch {
+  Element at[kBatch];
+};
+
+// How a warp moves a chunk of a row in or out: each thread takes every 32nd id, and gets all its slots
+// in one load. A chunk is a window of consecutive ids where the tile holds enough of those, else a list.
+template <template <class> class Array>
+struct Chunks {
+  Array<Span> of_tile;
+  Array<int32_t> window;         // its first id, or ~(the number of its list)
+  Array<Batch<uint16_t>> slots;  // [chunk, thread]
+  Array<Batch<int32_t>> lists;   // [list, thread]
 };
 
 struct TiledTables : Tables {
   const PackedFamily* families;
-  const uint16_t *node_slot16, *column_slot16;
+  Chunks<Pointer> node_chunks, column_chunks;
 };
 
 class TiledLayout : public Layout {
  public:
-  TiledLayout(const Forest& forest, const LayoutRules& rules)
-      : Layout(forest, rules),
-        node_slot16_(node_slot.begin(), node_slot.end()),
-        column_slot16_(column_slot.begin(), column_slot.end()) {
-    for (size_t level = 0; level + 1 < level_start.size(); ++level) {
-      for (int32_t begin = level_start[level], f = begin; f < level_start[level + 1]; ++f) {
-        const uint16_t width = family_shape[f - (f - begin) % 32] & kSizeBits;
-        families_.push_back(
-            {uint16_t(family_entry[f]), uint16_t(family_first[f]), uint16_t(family_shape[f]), width});
-      }
-    }
-    size_t jumps = 0;
-    for (size_t i = 1; i < node_list.size(); ++i) jumps += node_list[i] / 8 != node_list[i - 1] / 8;
-    scattered = jumps > node_list.size() / 3;
-  }
+  TiledLayout(const Forest& forest, const LayoutRules& rules);
 
   template <class Place>
   TiledTables tables(Place&& place) const {
-    return {Layout::tables(place), place(families_), place(node_slot16_), place(column_slot16_)};
+    const auto placed = [&](const Chunks<Vector>& chunks) {
+      return Chunks<Pointer>{place(chunks.of_tile), place(chunks.window), place(chunks.slots),
+                             place(chunks.lists)};
+    };
+    return {Layout::tables(place), place(families_), placed(node_chunks_), placed(column_chunks_)};
   }
 
-  int32_t most_slots(Span stage) const {
-    const auto smaller = [](const Tile& a, const Tile& b) { return a.slots < b.slots; };
-    return std::max_element(&tiles[stage.begin], tiles.data() + stage.end, smaller)->slots;
-  }
+  // The scratch values that a block needs for any of these tiles: its arrays, and a label's path.
+  int32_t room(Span tiles, const Call& call) const;
 
   bool scattered;  // the tiles share most of the 32-byte sectors of a row
 
  private:
+  Chunks<Vector> chunks(Span Tile::* span, const Vector<int32_t>& ids, const Vector<int32_t>& slots) const;
+
   std::vector<PackedFamily> families_;
-  std::vector<uint16_t> node_slot16_, column_slot16_;
+  Chunks<Vector> node_chunks_, column_chunks_;
 };
 
 struct Launch {
@@ -68,20 +77,7 @@ struct Launch {
 
 // Upward phases visit the stages in order, downward ones in reverse. A stage that ends one phase and
 // starts the next does both in one launch, so a tree of one tile takes one launch.
-inline std::vector<Launch> launches(const TiledLayout& layout, const Call& call) {
-  std::vector<Launch> result;
-  const int stages = layout.stages.size();
-  for (Phase phase : {kFirstUp, kFirstDown, kSecondUp, kThirdUp, kLastDown}) {
-    for (int i = 0; i < stages && has_phase(call, phase); ++i) {
-      const Span tiles = layout.stages[phase == kFirstDown || phase == kLastDown ? stages - 1 - i : i];
-      if (result.empty() || result.back().tiles.begin != tiles.begin) {
-        result.push_back({tiles, phase, phase, !layout.scattered});
-      }
-      result.back().last = phase;
-    }
-  }
-  return result;
-}
+std::vector<Launch> launches(const TiledLayout& layout, const Call& call);
 
 // Hands out parts of one block of memory. With a null base it only measures.
 struct Arena {
@@ -106,7 +102,7 @@ struct Exchange {
   // Also finds room for a loss's rows and total weight.
   Exchange(Arena& arena, const TiledLayout& layout, Call& call) {
     const int64_t tiles = layout.tiles.size(), rows = tiles > 1 ? call.rows : 0;
-    kept = std::min(call.k, layout.most_slots({0, int32_t(tiles)}));
+    kept = std::min(call.k, layout.room({0, int32_t(tiles)}, call));
     ports = arena.take<T>(rows * kChannels * layout.tiles.back().first_port);
     root = arena.take<T>(rows);
     parts = arena.take<double>(rows * tiles);

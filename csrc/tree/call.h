@@ -23,11 +23,12 @@ enum class Op {
   kTopK,
 };
 
-// Rows are contiguous and `stride` elements apart; 0 repeats one row. Null data means absent.
+// Rows are `stride` elements apart; 0 repeats one row. Null data means absent.
 struct Matrix {
   void* data;
   int64_t stride;
   Dtype dtype;
+  int64_t step = 1;  // between columns; outputs have no other
 
   template <class T>
   HRN_INLINE T* row(int64_t index) const {

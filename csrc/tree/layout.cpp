@@ -74,12 +74,12 @@ class Builder {
     std::vector<int32_t> entries;
     for (const auto& level : levels) {
       out_.level_start.push_back(count(out_.family_first));
-      for (int32_t group = 0; group < count(level); group += lanes) {
+      for (int32_t group = 0; group < count(level) || group % rules_.level; group += lanes) {
         for (int32_t lane = 0; lane < lanes; ++lane) {
           const int32_t item = entries.emplace_back(group + lane < count(level) ? level[group + lane] : -1);
           add_family(item, tile.slots + lane);
         }
-        const int32_t widest = tree_.items[level[group]].size;
+        const int32_t widest = group < count(level) ? tree_.items[level[group]].size : 0;
         tile.slots += lanes == 1 ? Items::pitch(widest) : lanes * widest;
       }
     }

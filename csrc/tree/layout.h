@@ -15,6 +15,7 @@ struct Forest {
 struct LayoutRules {
   int32_t fan;         // the largest family
   int32_t interleave;  // this many families alternate their children, for a vector to take one of each
+  int32_t level;       // empty families fill each level to a multiple of this
   int32_t one_tile;    // a tree of up to this many slots is not cut
   int32_t tile;        // the slots in each tile of a tree that is
 };

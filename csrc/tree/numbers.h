@@ -1,4 +1,4 @@
-// Scalar arithmetic under the names that the steps use. cpu/simd.h has the same for vectors.
+// Limits, candidates and the 16-bit formats, for host and device alike.
 #pragma once
 
 #include <cfloat>

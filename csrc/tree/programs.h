@@ -63,6 +63,7 @@ class Program : Steps<Tile> {
 
   HRN_INLINE bool flat() const { return call.kind == Kind::kFlat; }
 
+  // A fill shows after the next load or sync.
   HRN_INLINE void fill_extras(Array array, T relay, T stop, T spare) {
     tile.fill(array, tile.shape().relays, relay);
     tile.fill(array, tile.shape().stops, stop);
@@ -130,7 +131,7 @@ class Program : Steps<Tile> {
   HRN_INLINE void report_loss(Part part) {
     tile.each_row([&](int lane, int64_t row) {
       const Label<T> label(tree, call, row);
-      const double loss = tile.add_up(part(lane, label)) + (tile.top() ? tile.cell(values, 0, lane) : 0);
+      const double loss = tile.add_up(part(lane, row, label)) + (tile.top() ? tile.cell(values, 0, lane) : 0);
       if (tile.top()) static_cast<T*>(call.row_loss)[row] = label.settle(loss);
     });
   }
@@ -138,17 +139,18 @@ class Program : Steps<Tile> {
   // The gradient is the marginals minus the marginals given the label. Below the label both follow the
   // same q, so one pass serves if the label hands down its mass less 1. On its path, 1 is taken after.
   HRN_INLINE void loss() {
+    const auto at = tile.position([&](int64_t row) { return Label<T>(tree, call, row).position(tree); });
+    const auto on_path = tile.trail([&](int64_t row, auto visit) { walk(Label<T>(tree, call, row), visit); });
     load_scores();
     S::normalise(tile, values, call.kind);
     if (tile.emits(kFirstUp)) {
-      report_loss([&](int lane, const Label<T>& label) {
+      report_loss([&](int lane, int64_t row, const Label<T>& label) {
         double surprise = 0;
-        on_path(label, [&](int32_t slot) { surprise -= tile.cell(values, slot, lane); });
+        on_path(row, [&](int32_t slot) { surprise -= tile.cell(values, slot, lane); });
         return label.weight == 0 ? 0 : label.weight * surprise;
       });
     }
     if (!call.out.data || !tile.reaches(kFirstDown)) return;
-    const auto at = tile.position([&](int64_t row) { return Label<T>(tree, call, row).position(tree); });
     if (call.kind == Kind::kConditional) {
       S::multiply_down(tile, values, [=](const auto& f, V mass) {
         return f.has(kReal) ? mass * 0 + (f.above(at) ? all(1) : all(0)) : mass;
@@ -157,7 +159,7 @@ class Program : Steps<Tile> {
       S::multiply_down(tile, values, [=](const auto& f, V mass) { return f.is(at) ? mass - 1 : mass; });
     }
     tile.each_row([&](int lane, int64_t row) {
-      on_path(Label<T>(tree, call, row), [&](int32_t slot) { tile.cell(values, slot, lane) -= 1; });
+      on_path(row, [&](int32_t slot) { tile.cell(values, slot, lane) -= 1; });
     });
     store_gradient(tile.per_row([&](int64_t row) {
       const Label<T> label(tree, call, row);
@@ -194,13 +196,11 @@ class Program : Steps<Tile> {
     if (smoothed && tile.emits(kFirstUp)) {
       const auto parts = tile.sum([values = values, sums = sums](const auto& f) {
         V part = all(0);
-        HRN_CHILDREN(j, f) {
-          const V share = f.child(sums, j, all(0));
-          part += share == all(0) ? share : share * f.child(values, j, all(0));
-        }
+        const auto share = f.children(sums, all(0)), log_q = f.children(values, all(0));
+        HRN_CHILDREN(j, f) part += share[j] == all(0) ? all(0) : share[j] * log_q[j];
         return part;
       });
-      report_loss([&](int lane, const Label<T>&) { return parts.lane[lane]; });
+      report_loss([&](int lane, int64_t, const Label<T>&) { return parts.lane[lane]; });
     }
     if (!call.out.data || !tile.reaches(kFirstDown)) return;
     S::gradient_down(tile, values, sums, call.kind);
@@ -239,6 +239,7 @@ class Program : Steps<Tile> {
       });
       if (!chooses) return store(values);
       fill_extras(values, 0, 0, 0);
+      tile.sync();
       S::veto_up(tile, values, threshold());
     }
     if (tile.emits(stops ? kThirdUp : kSecondUp)) select();
@@ -272,11 +273,13 @@ class Program : Steps<Tile> {
       T* prob = static_cast<T*>(call.prob) + row * tree.max_depth;
       const int32_t node = call.node[row], length = node < 0 ? 0 : tree.depth[node] + 1;
       for (int32_t d = length; tile.top() && d < tree.max_depth; ++d) path[d] = -1, prob[d] = 0;
-      for (int32_t d = length, v = node; d--; v = tree.parent[v]) {
-        if (!holds(tree.home[v])) continue;
-        path[d] = v;
-        prob[d] = probability(tile.cell(values, tree.home[v] - tile.shape().first_slot, lane), row);
-        if (v == node) static_cast<T*>(call.confidence)[row] = prob[d];
+      for (int32_t d = length, next = node; d--;) {
+        const int32_t v = next, home = tree.home[v];
+        next = tree.parent[v];
+        if (!holds(home)) continue;
+        const T marginal = probability(tile.cell(values, home - tile.shape().first_slot, lane), row);
+        path[d] = v, prob[d] = marginal;
+        if (v == node) static_cast<T*>(call.confidence)[row] = marginal;
       }
     });
   }
@@ -287,7 +290,7 @@ class Program : Steps<Tile> {
 
   // Visits this tile's slots on the label's path, but for its roots.
   template <class Visit>
-  HRN_INLINE void on_path(const Label<T>& label, Visit visit) const {
+  HRN_INLINE void walk(const Label<T>& label, Visit visit) const {
     const auto& shape = tile.shape();
     if (!label.known) return;
     if (!tile.top()) {

@@ -2,7 +2,7 @@
 //
 // A backend's `Tile` runs a step on all families, children first (`up`) or parents first (`down`). Its
 // value type V is a scalar on a GPU thread; on the CPU it is a vector of rows or of families. A family `f`
-// offers `entry` and `set_entry`, and `child(array, j, pad)` and `set_child` for j < f.width, where a
+// offers `entry` and `set_entry`, and `children(array, pad)[j]` and `set_child` for j < f.width, where a
 // child that is not there reads as `pad`.
 #pragma once
 
@@ -29,16 +29,28 @@ struct Steps {
 
   static HRN_INLINE V all(T value) { return Math::all(value); }
 
-  // The log-sum-exp of a family's children and, if `WithOwn`, of own(their peak). NaN and +inf give NaN.
-  template <bool WithOwn, class Family, class Own>
-  static HRN_INLINE Total log_total(const Family& f, Array values, Own own) {
-    V peak = all(-kInf<T>);
-    HRN_CHILDREN(j, f) peak = Math::larger(peak, f.child(values, j, all(-kInf<T>)));
+  template <class Family>
+  static HRN_INLINE auto logs(const Family& f, Array values) {
+    return f.children(values, all(-kInf<T>));
+  }
+
+  template <class Family, class Children>
+  static HRN_INLINE V largest(const Family& f, const Children& children) {
+    V peak = children[0];
+    HRN_UNROLL for (int j = 1; j < f.width; ++j) peak = Math::larger(peak, children[j]);
+    return peak;
+  }
+
+  // The log-sum-exp of the children and, if `WithOwn`, of own(their peak). NaN and +inf give NaN.
+  template <bool WithOwn, class Family, class Children, class Own>
+  static HRN_INLINE Total log_total(const Family& f, const Children& children, Own own) {
+    V peak = largest(f, children);
     const V extra = own(peak);
     if (WithOwn) peak = Math::larger(peak, extra);
     const V shift = Math::larger(all(kLowest<T>), peak);
+    if (!WithOwn && f.width == 1) return {peak, shift, Math::larger(all(0), peak - shift)};  // an only child
     V sum = WithOwn ? Math::exp(extra - shift) : all(0);
-    HRN_CHILDREN(j, f) sum += Math::exp(f.child(values, j, all(-kInf<T>)) - shift);
+    HRN_CHILDREN(j, f) sum += Math::exp(children[j] - shift);
     return {peak, shift, Math::log(Math::larger(all(1), sum))};
   }
 
@@ -53,8 +65,9 @@ struct Steps {
     tile.up(kTotalsUp, values, [=](const auto& f) {
       const V score = kind == Kind::kFlat ? all(0) : f.entry(values);
       const auto own = [&](V) { return f.has(kOwn) ? all(0) : all(-kInf<T>); };
-      const Total a = log_total<kind == Kind::kHrn>(f, values, own);
-      HRN_CHILDREN(j, f) f.set_child(values, j, (f.child(values, j, all(0)) - a.shift) - a.log_sum);
+      const auto u = logs(f, values);
+      const Total a = log_total<kind == Kind::kHrn>(f, u, own);
+      HRN_CHILDREN(j, f) f.set_child(values, j, (u[j] - a.shift) - a.log_sum);
       const V below = a.peak + a.log_sum;
       f.set_entry(values, kind == Kind::kConditional ? (f.has(kReal) ? score + a.log_sum * 0 : below)
                                                      : score + below);
@@ -72,12 +85,9 @@ struct Steps {
   static HRN_INLINE void add_down(Tile& tile, Array values, bool childless_only = false) {
     tile.down(values, [=](const auto& f) {
       const V above = f.entry(values);
-      if (childless_only) {
-        V peak = all(-kInf<T>);
-        HRN_CHILDREN(j, f) peak = Math::larger(peak, f.child(values, j, all(-kInf<T>)));
-        f.set_entry(values, peak > all(-kInf<T>) ? all(-kInf<T>) : above);
-      }
-      HRN_CHILDREN(j, f) f.set_child(values, j, f.child(values, j, all(0)) + above);
+      const auto x = logs(f, values);
+      if (childless_only) f.set_entry(values, largest(f, x) > all(-kInf<T>) ? all(-kInf<T>) : above);
+      HRN_CHILDREN(j, f) f.set_child(values, j, x[j] + above);
     });
   }
 
@@ -87,27 +97,30 @@ struct Steps {
     tile.update_root(values, [](T root) { return root + 1; });
     tile.down(values, [=](const auto& f) {
       const V mass = share(f, f.entry(values));
-      HRN_CHILDREN(j, f) f.set_child(values, j, mass * Math::exp(f.child(values, j, all(0))));
+      const auto log_q = logs(f, values);
+      HRN_CHILDREN(j, f) f.set_child(values, j, mass * Math::exp(log_q[j]));
     });
   }
 
-  template <class Family>
-  static HRN_INLINE V child_sum(const Family& f, Array values) {
+  template <class Family, class Children>
+  static HRN_INLINE V child_sum(const Family& f, const Children& children) {
     V sum = all(0);
-    HRN_CHILDREN(j, f) sum += f.child(values, j, all(0));
+    HRN_CHILDREN(j, f) sum += children[j];
     return sum;
   }
 
   static HRN_INLINE void sum_up(Tile& tile, Array values) {
-    tile.up(kSumsUp, values,
-            [=](const auto& f) { f.set_entry(values, f.entry(values) + child_sum(f, values)); });
+    tile.up(kSumsUp, values, [=](const auto& f) {
+      f.set_entry(values, f.entry(values) + child_sum(f, f.children(values, all(0))));
+    });
   }
 
   static HRN_INLINE void max_up(Tile& tile, Array values) {
     tile.up(kSumsUp, values, [=](const auto& f) {
       V peak = f.entry(values), sum = all(0);
+      const auto x = logs(f, values);
       HRN_CHILDREN(j, f) {
-        const V child = f.child(values, j, all(-kInf<T>));
+        const V child = x[j];
         peak = Math::larger(child, peak);
         sum = child == child ? sum : child;
       }
@@ -120,9 +133,10 @@ struct Steps {
     tile.down(flow, [=](const auto& f) {
       const V peak = f.entry(peaks);
       V left = f.entry(flow);
+      const auto x = f.children(peaks, all(T(NAN))), g = f.children(flow, all(0));
       HRN_CHILDREN(j, f) {
-        const auto wins = f.child(peaks, j, all(T(NAN))) == peak;
-        f.set_child(flow, j, f.child(flow, j, all(0)) + (wins ? left : all(0)));
+        const auto wins = x[j] == peak;
+        f.set_child(flow, j, g[j] + (wins ? left : all(0)));
         left = wins ? all(0) : left;
       }
       f.set_entry(flow, left);
@@ -136,10 +150,9 @@ struct Steps {
     const bool local = kind == Kind::kConditional;
     tile.down(values, [=](const auto& f) {
       const V entry = f.entry(values);
-      const V rest = (local ? (f.has(kReal) ? entry * 0 : entry) : entry) - child_sum(f, sums);
-      HRN_CHILDREN(j, f) {
-        f.set_child(values, j, f.child(sums, j, all(0)) + rest * Math::exp(f.child(values, j, all(0))));
-      }
+      const auto log_q = logs(f, values), s = f.children(sums, all(0));
+      const V rest = (local ? (f.has(kReal) ? entry * 0 : entry) : entry) - child_sum(f, s);
+      HRN_CHILDREN(j, f) f.set_child(values, j, s[j] + rest * Math::exp(log_q[j]));
     });
   }
 
@@ -148,14 +161,14 @@ struct Steps {
   static HRN_INLINE void mass_up(Tile& tile, Array values, Kind kind, bool masked) {
     if (kind == Kind::kFlat) {
       return tile.up(kMassUp, values, [=](const auto& f) {
-        const Total a = log_total<false>(f, values, [](V peak) { return peak; });
+        const Total a = log_total<false>(f, logs(f, values), [](V peak) { return peak; });
         f.set_entry(values, a.peak + a.log_sum);
       });
     }
     tile.up(kMassUp, values, [=](const auto& f) {
       const V own = f.has(kOwn) ? f.entry(values) : all(-kInf<T>);
       const Total a = log_total<true>(
-          f, values, [&](V peak) { return masked ? (peak > all(-kInf<T>) ? own : peak) : own; });
+          f, logs(f, values), [&](V peak) { return masked ? (peak > all(-kInf<T>) ? own : peak) : own; });
       f.set_entry(values, a.peak + a.log_sum);
     });
   }
@@ -165,7 +178,8 @@ struct Steps {
     tile.up(kPeaksUp, values, [=](const auto& f) {
       const V entry = f.entry(values);
       V peak = all(0);
-      HRN_CHILDREN(j, f) peak = Math::larger(peak, Math::abs(f.child(values, j, all(0))));
+      const auto p = f.children(values, all(0));
+      HRN_CHILDREN(j, f) peak = Math::larger(peak, Math::abs(p[j]));
       f.set_entry(values, f.has(kReal) ? (peak >= all(threshold) ? -entry : entry) : peak);
     });
   }

@@ -16,9 +16,11 @@
 #ifdef __CUDACC__
 #define HRN_INLINE __host__ __device__ __forceinline__
 #define HRN_UNROLL _Pragma("unroll")
+#define HRN_ROLLED _Pragma("unroll 1")
 #else
 #define HRN_INLINE inline __attribute__((always_inline))
 #define HRN_UNROLL
+#define HRN_ROLLED
 #endif
 
 namespace hrnfast {

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.compiler
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from hrnfast.ops import native, plain
 from hrnfast.ops.launchers import extension
@@ -19,7 +20,10 @@ _plain_only = extension is None
 
 
 def backend_for(scores: Tensor) -> Any:
-    if _plain_only or is_exporting() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    # In torch 2.11, is_exporting() is also true under torch.compile; the flag behind it is not.
+    if _plain_only or torch.compiler._is_exporting_flag:
+        return plain
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return plain
     if not is_dynamo_compiling() and _is_tracing():  # a traced file must load without us
         return plain

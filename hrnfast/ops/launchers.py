@@ -26,30 +26,28 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride()[-1] == 1 else tensor.contiguous()
-
-
-def _matrix(tensor: Tensor | None) -> tuple[int, int, int] | None:
+def _matrix(tensor: Tensor | None) -> tuple[int, ...] | None:
     """A vector stands for the same row again and again."""
     if tensor is None:
         return None
     strides = tensor.stride()
-    return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, DTYPE[tensor.dtype]
+    return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, strides[-1], DTYPE[tensor.dtype]
 
 
-def _queue(tensor: Tensor, workspace: Tensor | None = None) -> tuple[int, int, int, int]:
+def _stream(tensor: Tensor) -> tuple[int, int]:
     device = tensor.get_device()
-    room = (0, 0) if workspace is None else (workspace.data_ptr(), len(workspace))
-    return device, torch._C._cuda_getCurrentRawStream(device), *room
+    return device, torch._C._cuda_getCurrentRawStream(device)
 
 
 def _launch(kernel: Callable[..., int], scores: Tensor, *arguments: Any) -> None:
+    """A GPU kernel that lacks workspace launches nothing, and answers with the bytes that it needs."""
     if scores.is_cpu:
         kernel(None, *arguments)
-    elif needed := kernel(_queue(scores), *arguments):
+        return
+    stream = _stream(scores)
+    if needed := kernel((*stream, 0, 0), *arguments):
         workspace = scores.new_empty(needed, dtype=torch.uint8)
-        kernel(_queue(scores, workspace), *arguments)
+        kernel((*stream, workspace.data_ptr(), needed), *arguments)
 
 
 def dense_output(scores: Tensor, op: int, width: int) -> Tensor:
@@ -67,10 +65,7 @@ def dense(
     saved: Tensor | None = None,
 ) -> Tensor:
     """An op whose result is [B, width]."""
-    out, scores = dense_output(scores, op, width), _rows(scores)
-    allow = None if allow is None else _rows(allow)
-    upstream = None if upstream is None else _rows(upstream)
-    saved = None if saved is None else _rows(saved)
+    out = dense_output(scores, op, width)
     matrices = _matrix(scores), _matrix(allow), _matrix(out), _matrix(upstream), _matrix(saved)
     _launch(extension.dense, scores, tree, op, kind, scores.shape[0], *matrices)
     return out
@@ -96,7 +91,7 @@ def loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss, and its gradient times ``upstream`` (or else an empty tensor)."""
     result, gradient = loss_outputs(scores, reduction, with_gradient)
-    scores, target = _rows(scores), target.contiguous()
+    target = target.contiguous()
     weight = None if weight is None else weight.contiguous()
     _launch(
         extension.loss,
@@ -110,9 +105,11 @@ def loss(
 
 
 def rescale(gradient: Tensor, factor: Tensor) -> Tensor:
-    """``gradient *= factor``, free where the factor is 1, and with no wait for the GPU."""
-    if not gradient.is_cpu:
-        extension.rescale(_queue(gradient), _matrix(gradient), gradient.numel(), factor.data_ptr())
+    """``gradient *= factor``, one factor for all or for each row. A lone 1 costs nothing, and no wait."""
+    if factor.dim():
+        gradient.mul_(factor[:, None])
+    elif not gradient.is_cpu:
+        extension.rescale((*_stream(gradient), 0, 0), _matrix(gradient), gradient.numel(), factor.data_ptr())
     elif factor.item() != 1:
         gradient.mul_(factor)
     return gradient
@@ -131,7 +128,7 @@ def decode(
     threshold: float,
     depth: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows, scores, allow = scores.shape[0], _rows(scores), None if allow is None else _rows(allow)
+    rows = scores.shape[0]
     (node, confidence), (path, prob) = choice_outputs(scores, rows), choice_outputs(scores, rows, depth)
     _launch(
         extension.choose,
@@ -145,7 +142,7 @@ def decode(
 def topk(
     scores: Tensor, tree: int, kind: int, allow: Tensor | None, temperature: float, k: int, rank: int
 ) -> tuple[Tensor, Tensor]:
-    rows, scores, allow = scores.shape[0], _rows(scores), None if allow is None else _rows(allow)
+    rows = scores.shape[0]
     node, prob = choice_outputs(scores, rows, k)
     _launch(
         extension.choose,

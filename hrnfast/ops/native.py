@@ -126,7 +126,7 @@ class _Loss(torch.autograd.Function):
         # Making the gradient now saves reading the scores again. But a compiler may not see it scaled in
         # place, and in float16 it would underflow before a GradScaler's factor arrives.
         kernels = _kernels(scores)
-        early = kernels is launchers and options[3] != "none" and scores.dtype is not torch.float16
+        early = kernels is launchers and scores.dtype is not torch.float16
         result, gradient = kernels.loss(scores, target, weight, *_numbered(*options), early)
         ctx.options, ctx.gradient = options, gradient if early else None
         ctx.save_for_backward(scores, target, weight)

@@ -275,3 +275,25 @@ def test_the_authors_loss(device, data):
     close(loss, reference["loss"].squeeze())
     close(gradient(loss, scores), reference["grad"])
     close(hrnfast.marginals(scores, tax), reference["marginals"])
+
+
+@every_kind
+def test_every_kernel_on_a_tree_of_several_chunks(device, kind):
+    """Small enough for compute-sanitizer, which `make gpu-check` runs it under."""
+    tax = random_tree(3, 700, for_loss=True)
+    exact, target = random_scores(tax, kind, 2).requires_grad_(), torch.tensor([0, 699])
+    allow = torch.arange(len(tax.classes)) % 3 > 0
+    oracle, masked = Oracle(exact, tax, kind), Oracle(exact, tax, kind, allow)
+    slope = gradient(oracle.loss(target, label_smoothing=0.1), exact)
+    for dtype in torch.float32, torch.float64:
+        scores = exact.detach().to(device, dtype)
+        matches_the_oracle(tax, kind, scores.cpu().clone(), device)
+        close(hrnfast.marginals(scores, tax, kind, allow), masked.marginals)
+        close(hrnfast.decode(scores, tax, kind, 0.1, allow).path, masked.decode(0.1)[2])
+        close(hrnfast.topk(scores, tax, 3, kind).node, oracle.topk(3)[0])
+        loss = hrnfast.tree_loss(scores.requires_grad_(), target.to(device), tax, kind, label_smoothing=0.1)
+        close(gradient(2 * loss, scores), 2 * slope)
+    order = torch.randperm(700, device=device).float()[None].requires_grad_()
+    peaks = hrnfast.ops.subtree_max(order, tax.plan)
+    wins = peaks[0].long().bincount(minlength=700)[order[0].long()]  # the subtrees that each node tops
+    assert torch.equal(gradient(peaks, order)[0], wins.float())

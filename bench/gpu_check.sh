@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Build, tests, compute-sanitizer and benchmarks on this machine's GPU. The log goes beside the results.
+set -uo pipefail
+export HRNFAST_RESULTS=${HRNFAST_RESULTS:-bench/results}
+pytest="$PYTHON -m pytest -q -m cuda --tb=short --show-capture=no --disable-warnings --no-header"
+failed=0
+
+step() {
+  local name=$1 start=$SECONDS
+  shift
+  echo "== $name"
+  if "$@"; then echo "== $name passed in $((SECONDS - start)) s"; else echo "== $name FAILED"; failed=1; fi
+}
+
+sanitize() {
+  local jobs=() status=0
+  for tool in memcheck racecheck synccheck; do
+    # Without torch's cache every tensor is an allocation of its own, so a stray access shows.
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=hrnfast \
+      $pytest tests/ops/test_cases.py -k 'every_kernel' 2>&1 | tail -n 12 | sed "s/^/$tool: /" &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  return $status
+}
+
+main() {
+  $PYTHON -c 'import torch; print(torch.cuda.get_device_name(), "torch", torch.__version__)' || return 1
+  step build env CUDAARCHS=native $PYTHON -m pip install -q --no-build-isolation --no-deps --no-index -e .
+  step kernels $PYTHON -c 'from hrnfast.ops.backends import HAS_CUDA; assert HAS_CUDA, "nvcc was not found"'
+  [ $failed = 0 ] || return 1
+  step tests env OMP_NUM_THREADS=2 $pytest tests -n 6 -p no:benchmark
+  step compute-sanitizer sanitize
+  step benchmarks $pytest bench --compiled --benchmark-quiet --benchmark-columns=median
+  echo "== $([ $failed = 0 ] && echo passed || echo FAILED) in $SECONDS s"
+  return $failed
+}
+
+mkdir -p "$HRNFAST_RESULTS"
+main 2>&1 | tee "$HRNFAST_RESULTS/gpu-check.txt"

@@ -262,10 +262,10 @@ for labels in "2.csv", "200.csv":
     ("name", "sets"), [("chang", False), ("flat", False), ("flat", True), ("hmcn", True)]
 )
 def test_the_gpu_gives_the_same_evaluation(command, table, tmp_path, name, sets):
-    _, target, (run, labels, *options) = table
+    run, labels, *options = table[2]
     save(run, name, multi_label=name == "hmcn")
     if sets:
-        write(labels, ["labels"], [[f"{PATHS[node][2]};B"] for node in target])
+        write(labels, ["path", "labels"], [[row, f"{PATHS[row % 3][2]};B"] for row in range(300)])
     options += ["--json", "--report", tmp_path / "report.html"]
     cpu, cuda = (
         json.loads(command("evaluate", run, labels, *options, "--device", d).out) for d in ("cpu", "cuda")

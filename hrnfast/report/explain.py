@@ -55,10 +55,6 @@ class Explanation:
         _sheet(panels).save(Path(path), compress_type=zlib.Z_HUFFMAN_ONLY)
 
 
-def explain(model: Method, pixels: Tensor, nodes: list[int], path: Path, confidences: list[float]) -> None:
-    Explanation(model, pixels[None]).save([dict(zip(nodes, confidences))], [path])
-
-
 def overlay(pixels: Tensor, heat: Tensor) -> Image.Image:
     """``pixels`` (uint8 [3, H, W]) tinted by ``heat`` [h, w], which may have any size and scale."""
     image = _as_image(pixels)

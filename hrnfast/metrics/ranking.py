@@ -24,7 +24,7 @@ class AveragePrecision:
         self._histogram = _Histogram(1, device)
 
     def update(
-        self, scores: Tensor, truth: Tensor | tuple[Tensor, Tensor], unknown: Tensor | None = None
+        self, scores: Tensor, truth: Tensor | tuple[Tensor, ...], unknown: Tensor | None = None
     ) -> None:
         """Add ``scores`` in [0, 1]. ``truth`` is a mask of their shape, or the true (rows, columns)."""
         if isinstance(truth, Tensor) and (truth.shape != scores.shape or truth.dtype != torch.bool):
@@ -105,7 +105,7 @@ class _Histogram:
         self._shift = MANTISSA_BITS - bits
         self._counts = torch.zeros(2, columns, OCTAVES << bits, dtype=torch.int64, device=device)
 
-    def add(self, scores: Tensor, truth: Tensor | tuple[Tensor, Tensor], skipped: Tensor | None) -> None:
+    def add(self, scores: Tensor, truth: Tensor | tuple[Tensor, ...], skipped: Tensor | None) -> None:
         _, columns, width = self._counts.shape
         scores = scores.to(self._counts.device, torch.float32)
         odds = (1 - scores).clamp_min_(0)

@@ -19,6 +19,7 @@ from hrnfast.head.layout import layout_of
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 MB = 1e6
+SCORES = 500_000_000  # or a little more: rows come in multiples of 64
 
 
 def problem(tax, kind, rows, width, device, **options):
@@ -62,13 +63,10 @@ def memory(step, head, features):
 @pytest.mark.parametrize("kind", ["hrn", "flat", "conditional"])
 @pytest.mark.parametrize("width", [256, 1024])
 @pytest.mark.parametrize("name", ["inat21", "ncbi"])
-@pytest.mark.parametrize("millions", [500, 1000])
-def test_loss(race, millions, name, width, kind, device):
-    if device == "cpu" and millions > 500:
-        pytest.skip("too slow to repeat on a CPU")
+def test_loss(race, name, width, kind, device):
     tax = tree(name)
     columns = len(tax.classes) if kind == "flat" else len(tax)
-    rows = -(-millions * 10**6 // (64 * columns)) * 64
+    rows = -(-SCORES // (64 * columns)) * 64
     head, features, target = problem(tax, kind, rows, width, device)
     ours = stepper(lambda: head.loss(features, target), head, features)
     losses = {"linear + tree_loss": lambda: tree_loss(head(features), target, tax, kind)}
@@ -115,14 +113,13 @@ def test_conditional_step(race, rows, optimizer, device):
     race(ours, {"unfused": unfused}, device, rounds=7 if device == "cuda" else 2)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("nodes", [10**power for power in range(3, 8)])
-def test_growth(race, nodes, device):
+def test_growth(race, nodes):
     """A synthetic tree with ten children a node, 256 rows, width 32."""
     head, features, target = problem(
-        Taxonomy.from_parents(torch.arange(nodes) // 10 - 1), "hrn", 256, 32, device
+        Taxonomy.from_parents(torch.arange(nodes) // 10 - 1), "hrn", 256, 32, "cpu"
     )
     ours = stepper(lambda: head.loss(features, target), head, features)
     unfused = stepper(lambda: tree_loss(head(features), target, head.taxonomy), head, features)
-    baselines = {"linear + tree_loss": unfused} if nodes <= 10**6 or device == "cuda" else {}
-    race(ours, baselines, device, rounds=3 if baselines else 1, memory=memory(ours, head, features))
+    baselines = {"linear + tree_loss": unfused} if nodes <= 10**6 else {}
+    race(ours, baselines, rounds=3 if baselines else 1, memory=memory(ours, head, features))

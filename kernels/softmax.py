@@ -37,7 +37,7 @@ def gradient_tiling(x: Tensor) -> Tiling:
 
 @triton.jit
 def _place(height, width):
-    """This program's place in a grid, walked in bands of rows so that those in flight share their operands."""
+    """This program's place in a grid, walked in bands of rows so that neighbours share their operands."""
     band = tl.program_id(0) // (BAND * width) * BAND
     tall, within = tl.minimum(height - band, BAND), tl.program_id(0) % (BAND * width)
     return band + within % tall, within // tall

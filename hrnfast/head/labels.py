@@ -69,8 +69,11 @@ class Labels(NamedTuple):
         losses = losses.where(self.kept, 0)
         if reduction != "mean":
             return losses if reduction == "none" else losses.sum()
+        return self.mean(losses.sum())
+
+    def mean(self, summed: Tensor) -> Tensor:
         total = self.weight.sum()
-        return (losses.sum() / total.masked_fill(total == 0, 1)).where(total != 0, 0)
+        return (summed / total.masked_fill(total == 0, 1)).where(total != 0, 0)
 
     def loss(self, totals: Tensor, kind: str, reduction: str) -> Tensor:
         if self.node_weight is None and totals.shape[1] == 1:

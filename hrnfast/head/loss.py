@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hrnfast.head.checks import check_layer, check_sparse
-from hrnfast.head.chunks import chunked_loss
+from hrnfast.head.chunks import Chunks, blanked, chunked_loss
 from hrnfast.head.labels import Labels
 from hrnfast.head.layout import layout_of
-from hrnfast.head.schedule import is_one_block
+from hrnfast.head.schedule import is_one_block, row_chunks, tall_chunks
 from hrnfast.head.totals import exact_dtype, row_totals
 from hrnfast.losses import check_options, checked_target, tree_loss
 from hrnfast.ops.checks import plan_of
@@ -45,11 +45,6 @@ def linear_tree_loss(
     return run(features, weight, bias, target, taxonomy, kind, *options)
 
 
-def _blanked(features: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """An ignored row's NaN would reach the weight's gradient, as 0 * NaN."""
-    return features.masked_fill((target == ignore_index)[:, None], 0)
-
-
 def _linear_tree_loss(
     features: Tensor,
     weight: Tensor,
@@ -71,22 +66,25 @@ def _linear_tree_loss(
         raise ValueError("label_smoothing gives every weight a gradient, so it cannot be sparse")
     target = checked_target(target, features)
     if is_one_block(features, len(weight)) and not sparse:
-        scores = F.linear(_blanked(features, target, ignore_index), weight, bias)
+        scores = F.linear(blanked(features, target == ignore_index), weight, bias)
         return tree_loss(scores, target, taxonomy, kind, node_weight, ignore_index, reduction, smoothing)
     if node_weight is not None:
         node_weight = node_weight.detach().to(weight.device, exact_dtype(weight))
     labels = Labels.read(target, plan.size, ignore_index, node_weight)
     layout = layout_of(taxonomy, weight.device)
 
+    runs = tall_chunks(features, len(weight)) if kind != "conditional" and reduction != "none" else None
     if smoothing and (kind == "conditional" or not layout.classes_are_leaves):
         # Here a class's log-marginal is no single score, and all of them are needed.
-        def row_loss(scores: Tensor, rows: slice) -> Tensor:
-            return tree_loss(
-                scores, target[rows], taxonomy, kind, node_weight, ignore_index, "none", smoothing
-            )
+        runs = runs or row_chunks(len(features), len(weight), copies=3)
+    if runs:
+        options = node_weight, ignore_index, "none" if reduction == "none" else "sum", smoothing
 
-        blanked = _blanked(features, target, ignore_index)
-        return labels.reduce(chunked_loss(blanked, weight, bias, row_loss), reduction)
+        def run_loss(scores: Tensor, run: slice) -> Tensor:
+            return tree_loss(scores, target[run], taxonomy, kind, *options)
+
+        loss = chunked_loss(features, weight, bias, Chunks(runs, run_loss, reduction != "none", ~labels.kept))
+        return labels.mean(loss) if reduction == "mean" else loss
 
     spread = None
     if smoothing:

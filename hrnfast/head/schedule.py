@@ -10,6 +10,7 @@ from torch import Tensor
 
 MB = 1 << 20
 TILE = 128  # panels start on a multiple of this, as `Tiles` need
+REUSED = 7 * MB  # elements: malloc returns larger blocks to the system, and each use then faults them in
 
 
 class Panel(NamedTuple):
@@ -37,6 +38,22 @@ def is_one_block(x: Tensor, columns: int) -> bool:
     return len(x) * columns <= (MB if x.is_cpu else 16 * MB)
 
 
+def row_chunks(rows: int, columns: int, copies: int) -> list[slice]:
+    """Runs of rows, at least one, such that `copies` of a run's float32 scores fit the allowance."""
+    step = max(1, allowance(rows, columns, 4) // (4 * columns * copies))
+    return [slice(first, first + step) for first in range(0, max(rows, 1), step)]
+
+
+def tall_chunks(x: Tensor, columns: int) -> list[slice] | None:
+    """On a CPU, runs of whole rows that are tall enough to multiply at full speed, if any are."""
+    step = min(REUSED // columns, -(-len(x) // 4))
+    return (
+        [slice(first, first + step) for first in range(0, len(x), step)]
+        if x.is_cpu and step >= TILE
+        else None
+    )
+
+
 def _even(total: int, most: int) -> int:
     """The step, a multiple of TILE, that cuts `total` into the fewest equal parts of about `most`."""
     parts = -(-total // max(most // TILE * TILE, TILE))
@@ -50,9 +67,9 @@ def _panels(start: int, stop: int, first: int, last: int, width: int, height: in
 
 def _cached(rows: int, features: int) -> tuple[int, int]:
     """The width and height of a block that stays in a CPU's cache, and gives each thread enough to do."""
-    area = MB // 2 * min(max(torch.get_num_threads(), 2), 12)  # malloc never reuses a block over 32 MB
+    area = min(MB // 2 * max(torch.get_num_threads(), 2), REUSED)
     height = min(rows, math.isqrt(area), area // features + 1)
-    return min(area // height, min(2 * area, 6 * MB) // features), height
+    return min(area // height, min(2 * area, REUSED) // features), height
 
 
 def dense_panels(x: Tensor, columns: int) -> list[Panel]:

@@ -182,6 +182,22 @@ def test_a_small_problem_goes_unfused(kind, device, monkeypatch):
     assert head.weight.grad.isfinite().all()
 
 
+@pytest.mark.parametrize(("kind", "reduction", "smoothing"), [("hrn", "mean", 0), ("flat", "sum", 0.1)])
+def test_a_tall_batch_goes_by_whole_rows(kind, reduction, smoothing, monkeypatch):
+    monkeypatch.setattr("hrnfast.head.loss.row_totals", None)
+    head, features, target = random_head(random_tree(2, 30, for_loss=True), kind, 515)
+    target[::9] = -100
+    assert_matches_oracle(
+        head, features, target, 1e-10, torch.rand(30), reduction=reduction, label_smoothing=smoothing
+    )
+    features.data[0] = math.nan
+    loss = head.loss(features, target)
+    first, second = (torch.autograd.grad(3 * loss, head.weight, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+    with torch.no_grad():
+        assert_near(head.loss(features, target), loss, 1e-12)
+
+
 class Largest(TorchDispatchMode):
     elements = 0
 
@@ -193,7 +209,8 @@ class Largest(TorchDispatchMode):
 
 
 @every_kind
-def test_no_tensor_comes_near_the_size_of_the_scores(kind):
+def test_no_tensor_comes_near_the_size_of_the_scores(kind, monkeypatch):
+    monkeypatch.setattr("hrnfast.head.schedule.REUSED", 1 << 20)  # what two threads get
     head, features, target = random_head(
         Taxonomy.from_parents([-1] * 20_000), kind, 1024, dtype=torch.float32
     )

@@ -15,10 +15,10 @@ from torch.distributed.tensor import Shard as Rows
 
 from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk
 from hrnfast.head.checks import check_features, layer_size
-from hrnfast.head.chunks import row_chunks
 from hrnfast.head.labels import Labels
 from hrnfast.head.layout import inverse, layout_of
 from hrnfast.head.module import TreeHead
+from hrnfast.head.schedule import row_chunks
 from hrnfast.head.sharded import answers
 from hrnfast.head.sharded.shard import Shard
 from hrnfast.head.sharded.wire import Wire

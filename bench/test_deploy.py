@@ -9,6 +9,10 @@ import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+from torchvision.transforms.functional import to_pil_image
 
 from bench.trees import tree
 from hrnfast import HRN, Decoder, Predictor, Taxonomy, export_onnx
@@ -76,6 +80,21 @@ def test_int8_graph(race, paper, cpu_paths, rows):
     images, (int8, others) = pixels(rows, 448), cpu_paths
     others = {name: lambda path=path: path(images) for name, path in others.items()}
     race(lambda: int8(images), eager_baselines(paper, images) | others, rounds=9 if rows == 1 else 3)
+
+
+def test_photos_to_answers(race, tmp_path):
+    """A frozen run's shape (ResNet-50, lean blocks, 160 px) on 48 JPEGs of 1600 x 1200."""
+    model = without_zeros(HRN(SHAPED_LIKE_CUB, "resnet50", pretrained=False, blocks="lean"))
+    model.preprocessing = reading = Preprocessing(160, 160)
+    (folder := tmp_path / "photos" / "birds").mkdir(parents=True)
+    for number, picture in enumerate(pixels(48, 400)):
+        to_pil_image(picture).resize((1600, 1200)).save(folder / f"{number}.jpg", quality=90)
+    steps = v2.Resize((160, 160)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
+    photos = ImageFolder(folder.parent, v2.Compose([*steps, v2.Normalize(reading.mean, reading.std)]))
+    loader = DataLoader(photos, batch_size=8, num_workers=2, persistent_workers=True)
+    predictor = Predictor(model, device="cpu")
+    usual = {"DataLoader and eager": lambda: [model(images) for images, _ in loader]}
+    race(lambda: list(predictor.stream(folder)), usual, rounds=3)
 
 
 def latencies(call, count):

@@ -77,6 +77,7 @@ def with_decoder(model: Method, threshold: float | None = None, accuracy: float 
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def checked_graph(
     pipeline: Pipeline,
     example: Sequence[Tensor],

@@ -51,7 +51,9 @@ class Body(nn.Module):
 
     def __init__(self, part: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.part = dtype, rewritten(part, fuse=dtype == torch.float16).to(dtype)
+        on_cpu = next(part.parameters()).is_cpu
+        fuse = torch.backends.mkldnn.is_available() if on_cpu else dtype == torch.float16
+        self.dtype, self.part = dtype, rewritten(part, fuse).to(dtype)
         for layer in self.part.modules():
             if isinstance(layer, nn.Conv2d | ConvReLU):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
@@ -61,17 +63,30 @@ class Body(nn.Module):
 
 
 class ConvReLU(nn.Module):
-    """relu(conv(x) + shortcut) as one cuDNN kernel, which saves up to three passes over the maps."""
+    """relu(conv(x) + shortcut) as one cuDNN or oneDNN kernel, which saves three passes over the maps."""
 
     def __init__(self, conv: nn.Conv2d, bias: Tensor) -> None:
         super().__init__()
         self.weight, self.bias = conv.weight, nn.Parameter(bias, requires_grad=False)
         self.geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.packed: Tensor | None = None  # oneDNN would otherwise lay out the weights anew in every call
 
     def forward(self, maps: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        if maps.is_cpu:
+            return self._on_cpu(maps, shortcut)
         if shortcut is None:
             return torch.cudnn_convolution_relu(maps, self.weight, self.bias, *self.geometry)
         return torch.cudnn_convolution_add_relu(maps, self.weight, shortcut, 1.0, self.bias, *self.geometry)
+
+    def _on_cpu(self, maps: Tensor, shortcut: Tensor | None) -> Tensor:
+        stride, padding, *rest = self.geometry
+        geometry, onednn = (padding, stride, *rest), torch.ops.mkldnn
+        if self.packed is None:
+            self.packed = onednn._reorder_convolution_weight(self.weight, *geometry, maps.shape)
+        layer = self.packed, self.bias, *geometry
+        if shortcut is None:
+            return onednn._convolution_pointwise(maps, *layer, "relu", [], "")
+        return onednn._convolution_pointwise.binary(maps, shortcut, *layer, "add", 1.0, "relu", [], "")
 
 
 def rewritten(part: nn.Module, fuse: bool) -> nn.Module:

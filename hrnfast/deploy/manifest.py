@@ -45,7 +45,7 @@ def is_bundle(folder: Path) -> bool:
 def read_manifest(bundle: Path) -> Manifest:
     path = bundle / MANIFEST
     try:
-        manifest = json.loads(_content(path))
+        manifest = json.loads(_present(path).read_bytes())
         version = manifest["version"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
@@ -57,19 +57,20 @@ def read_manifest(bundle: Path) -> Manifest:
 
 
 def read_verified(bundle: Path, name: str, manifest: Manifest) -> bytes:
-    """A file of the bundle, if it is the very one that was exported."""
-    content, expected = _content(bundle / name), manifest["files"][name]
-    if len(content) != expected["bytes"]:
-        raise ValueError(
-            f"{bundle / name} is truncated or replaced: it has {len(content):,} bytes and was exported with "
-            f"{expected['bytes']:,}"
-        )
-    if signature(content) != expected:
+    """A file of the bundle, if it is the very one that was exported and the others have their sizes."""
+    for other, expected in manifest["files"].items():
+        if (size := _present(bundle / other).stat().st_size) != expected["bytes"]:
+            raise ValueError(
+                f"{bundle / other} is truncated or replaced: it has {size:,} bytes and was exported with "
+                f"{expected['bytes']:,}"
+            )
+    content = (bundle / name).read_bytes()
+    if signature(content) != manifest["files"][name]:
         raise ValueError(f"{bundle / name} is damaged: its checksum is not the one in {MANIFEST}")
     return content
 
 
-def _content(path: Path) -> bytes:
+def _present(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"the bundle is incomplete: {path} is missing")
-    return path.read_bytes()
+    return path

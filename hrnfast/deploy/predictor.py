@@ -140,11 +140,12 @@ class Predictor:
                 f"the input must be {example.dtype} of shape [B, {', '.join(map(str, example.shape[1:]))}], "
                 f"not {inputs.dtype} of shape {[*inputs.shape]}{hint}"
             )
-        if not len(inputs):
-            return network(example)[:0]
-        if len(inputs) <= self.batch_size:
-            return network(inputs)
-        return torch.cat([network(part) for part in inputs.split(self.batch_size)])
+        with torch.autocast(self.device.type, enabled=False):
+            if not len(inputs):
+                return network(example)[:0]
+            if len(inputs) <= self.batch_size:
+                return network(inputs)
+            return torch.cat([network(part) for part in inputs.split(self.batch_size)])
 
 
 def _device(device: torch.device | str | None, use_gpu: bool) -> torch.device:

@@ -110,9 +110,8 @@ class Recorder(TorchDispatchMode):
             case "clamp":
                 bounds = ("" if bound is None else value(bound, result.dtype) for bound in args)
                 return node("Clip", self.names[first], *bounds)
-            case "full_like" | "ones_like":
-                fill = value(args[0] if operator == "full_like" else 1, result.dtype)
-                return node("Expand", fill, node("Shape", self.names[first]))
+            case "full_like":
+                return node("Expand", value(args[0], result.dtype), node("Shape", self.names[first]))
             case "view" | "squeeze" | "unsqueeze":
                 return node("Reshape", self.names[first], value([0, *result.shape[1:]]))
             case "slice":

@@ -116,7 +116,7 @@ def decode(
     mass = _marginals(ends, total, plan)
     if threshold:
         reached = (mass >= threshold) & (mass > 0)
-        alone = passes.subtree_reduce(reached.to(mass.dtype), plan, SUM) == 1
+        alone = passes.reduce_groups(reached.to(mass.dtype), plan.families, SUM)[:, 1:] == 0
         keys = torch.where(reached & alone, mass, -math.inf)
         node = best = keys.argmax(1, keepdim=True)
     else:

@@ -68,11 +68,6 @@ def subtree_reduce(values: Tensor, plan: Plan, reduction: Reduction) -> Tensor:
 
 def sibling_log_softmax(scores: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     """Log-softmax within each family, and whether a node has no child above -inf."""
-    levels = split_levels(scores, plan)
-    childless = []
-    for d, level in enumerate(plan.levels):
-        total = reduce_groups(levels[d], level.families, LOGSUMEXP)
-        childless.append(total == -math.inf)
-        levels[d] = levels[d] - torch.where(childless[d], 0, total).index_select(1, level.parent)
-    deepest = torch.ones_like(levels[-1], dtype=torch.bool)
-    return join_levels(levels, plan), join_levels([*childless[1:], deepest], plan)
+    total = reduce_groups(scores, plan.families, LOGSUMEXP)
+    childless = total == -math.inf
+    return scores - torch.where(childless, 0, total).index_select(1, plan.parents + 1), childless[:, 1:]

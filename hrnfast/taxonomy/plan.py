@@ -68,6 +68,7 @@ class Plan:
             self.enter, self.leave = _tensor(enter), _tensor(leave)
             self.order, self.position = _tensor(order), _tensor(position)
             self.columns = _groups(classes, self.size)
+            self.families = _groups(parents + 1, self.size + 1)  # group 0 is the top level
             self.levels = tuple(
                 Level(len(nodes), _tensor(up := within[parents[nodes]]), _groups(up, len(above)))
                 for above, nodes in itertools.pairwise([order[:1], *levels])

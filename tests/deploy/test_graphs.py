@@ -73,6 +73,12 @@ def test_own_module_keeps_its_inputs_and_its_state(tmp_path):
     assert manifest["inputs"]["features"] == {"dtype": "float32", "shape": ["batch", 6]}
 
 
+def test_pytorchs_own_exporter_takes_a_decoder(tmp_path):
+    decoder = Decoder(Taxonomy.from_parents([2, 2, -1, -1]), threshold=0.5).eval()
+    torch.onnx.export(decoder, (torch.randn(3, 4),), tmp_path / "own.onnx", verbose=False)
+    assert_same(outputs(tmp_path / "own.onnx", scores=(scores := 3 * torch.randn(3, 4))), decoder(scores))
+
+
 def test_size_is_linear_in_the_tree(tmp_path):
     # One huge family beside many small ones: padding every family to the largest would need 5,000 x 5,000.
     parents = [-1] * 5001 + [0] * 5000 + list(range(1, 5001))

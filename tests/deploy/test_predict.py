@@ -1,5 +1,6 @@
 """`Predictor` and `hrnfast predict`."""
 
+import copy
 import itertools
 import shutil
 
@@ -25,7 +26,8 @@ def test_run_and_bundle_answer_as_the_model_does(run, bundle, options):
     assert len(expected.node.unique()) > 2
     for source in (run, bundle):
         predictor = Predictor(source, device="cpu", batch_size=8, **options)
-        assert_same(predictor(images), expected)
+        with torch.autocast("cpu"):  # the caller's mode changes nothing
+            assert_same(predictor(images), expected)
         assert_same(predictor(images.numpy(), mask), model.decoder(**options)(scores, mask))
         assert predictor(images[:0]).path.shape == (0, TREE.depth)
 
@@ -156,5 +158,7 @@ def test_every_method_predicts_on_the_gpu(name):
 
 def test_a_model_in_memory_is_left_as_it_was():
     model = network().train()
+    before = copy.deepcopy(model.state_dict())
     Predictor(model)(pixels(2))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and all(weight.requires_grad for weight in model.parameters())

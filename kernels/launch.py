@@ -16,6 +16,13 @@ class Tiling(NamedTuple):
     registers: int | None = None  # a cap a thread, so that more programs fit a multiprocessor
 
 
+def shared_memory(device: torch.device) -> int:
+    """The most bytes that one program may have. The interpreter, on the CPU, counts as a small card."""
+    return (
+        torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 0
+    )
+
+
 def precision(dtype: torch.dtype) -> str:
     """How `tl.dot` multiplies float32: as exactly as torch's own products are set to."""
     exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"

@@ -12,27 +12,26 @@ from typing import TYPE_CHECKING
 import torch
 import triton
 import triton.language as tl
-from hrnfast.kernels.launch import Tiling, launch, precision
+from hrnfast.kernels.launch import Tiling, launch, precision, shared_memory
 from torch import Tensor
 
 if TYPE_CHECKING:
     from hrnfast.head.blocks import Block
 
 # Counts that change from block to block; specialising on them would only recompile.
-_SIZES = ["rows", "columns", "start", "planes", "plane"]
+_SIZES = ["rows", "columns", "start", "plane"]
 PROGRAMS = 512  # enough to fill a GPU
 BAND = tl.constexpr(16)  # row tiles
 TILES = 8  # a program sums about this many: neighbours that run longer drift apart, and miss the cache
 
 
-def totals_tiling(x: Tensor) -> Tiling:
+def tilings(x: Tensor) -> tuple[Tiling, Tiling]:
+    """For the totals and for the gradient: the fastest of a sweep on an H100, as shared memory allows."""
     if x.element_size() == 4:
-        return Tiling(64, 64, 32, warps=4, stages=3)
-    return Tiling(128, 128, 64, 4, 3) if x.shape[1] > 512 else Tiling(64, 128, 64, 4, 3, registers=168)
-
-
-def gradient_tiling(x: Tensor) -> Tiling:
-    return totals_tiling(x)
+        return (Tiling(64, 64, 32, warps=4, stages=3),) * 2
+    if x.shape[1] > 512 and shared_memory(x.device) >= 200 << 10:
+        return (Tiling(128, 256, 64, warps=8, stages=4),) * 2
+    return Tiling(64, 128, 64, warps=4, stages=3, registers=168), Tiling(128, 128, 64, 8, 3, registers=128)
 
 
 @triton.jit
@@ -92,7 +91,7 @@ def _shift(peak):
     return tl.where(peak == float("-inf"), 0.0, peak)
 
 
-@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["totals"])
+@triton.jit(do_not_specialize=[*_SIZES, "planes"], do_not_specialize_on_alignment=["totals"])
 def totals_kernel(
     x, w, bias, spread, keys, bounds, totals, rows, columns, start, planes, plane,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr,
@@ -141,21 +140,23 @@ def _side(totals, upstream, at, live):
 
 
 @triton.jit
-def _column_sums(tile):
+def _add_column_sums(sums, tile, live):
     if tile.dtype == tl.float32:
-        return tl.sum(tile, 0)
+        tl.atomic_add(sums, tl.sum(tile, 0)[None, :], live, sem="relaxed")
     else:
         # Summing across lanes takes three shuffles a pair of scores; the matrix unit takes none.
-        return tl.max(tl.dot(tl.trans(tile), tl.full((tile.shape[0], 16), 1.0, tile.dtype)), 1)
+        copy = tl.arange(0, 16)[:, None]
+        copies = tl.dot(tl.full((16, tile.shape[0]), 1.0, tile.dtype), tile)
+        tl.atomic_add(sums + 0 * copy, copies, live & (copy == 0), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=["totals", "upstream"])
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["totals", "upstream", "sums"])
 def gradient_kernel(
-    x, w, bias, spread, keys, bounds, totals, upstream, gradient, sums, rows, columns, start, stride,
+    x, w, bias, spread, keys, bounds, totals, upstream, gradient, sums, rows, columns, start, plane, stride,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Recomputes one tile of scores; writes its gradient and that gradient's column sums."""
+    """Recomputes one tile of scores; writes its gradient, and adds that gradient's column sums to `sums`."""
     i, j = _place(tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS))
     row = i * ROWS + tl.arange(0, ROWS)
     column = j * COLUMNS + tl.arange(0, COLUMNS)
@@ -173,7 +174,7 @@ def gradient_kernel(
     at = row.to(tl.int64)[:, None] * stride + column[None, :]
     tile = tile.to(gradient.dtype.element_ty)
     tl.store(gradient + at, tile, live[:, None])
-    tl.store(sums + i.to(tl.int64) * stride + column, _column_sums(tile))
+    _add_column_sums(sums + i.to(tl.int64) * plane + column[None, :], tile, column[None, :] < columns)
 
 
 def _operands(block: "Block") -> tuple[Tensor | None, ...]:
@@ -186,27 +187,33 @@ def _constants(block: "Block") -> tuple[int, int, str]:
 
 def planes_for(x: Tensor, rows: int, columns: int) -> int:
     """How many programs should share a tile of rows, in blocks of that size."""
-    tile = totals_tiling(x)
+    tile = tilings(x)[0]
     row_tiles, column_tiles = -(-rows // tile.rows), -(-columns // tile.columns)
     return max(column_tiles // TILES, min(column_tiles, PROGRAMS // max(row_tiles, 1)), 1)
 
 
 def add_totals(block: "Block", totals: Tensor) -> None:
     """Merges the block into `totals` [planes, R, 3], in place."""
-    tile, rows, columns = totals_tiling(block.x), block.x.shape[0], block.w.shape[0]
+    tile, rows, columns = tilings(block.x)[0], block.x.shape[0], block.w.shape[0]
     planes = min(totals.shape[0], -(-columns // tile.columns))
     grid, sizes = (-(-rows // tile.rows) * planes,), (rows, columns, block.start, planes, totals.stride(0))
     launch(totals_kernel, grid, tile, *_operands(block), totals, *sizes, *_constants(block))
 
 
 def score_gradient(
-    block: "Block", totals: Tensor, upstream: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The gradient [R, T] of the block's scores, and its sum over the rows."""
-    tile, rows, columns = gradient_tiling(block.x), block.x.shape[0], block.w.shape[0]
+    block: "Block", totals: Tensor, upstream: Tensor, grad_bias: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The gradient [R, T] of the block's scores. Its sum over the rows is added to `grad_bias`."""
+    tile, rows, columns = tilings(block.x)[1], block.x.shape[0], block.w.shape[0]
     row_tiles, column_tiles = -(-rows // tile.rows), -(-columns // tile.columns)
     stride = column_tiles * tile.columns
-    gradient, sums = block.x.new_empty(rows, stride, dtype=dtype), block.bias.new_empty(row_tiles, stride)
-    arguments = *_operands(block), totals, upstream, gradient, sums, rows, columns, block.start, stride
-    launch(gradient_kernel, (row_tiles * column_tiles,), tile, *arguments, *_constants(block))
-    return gradient[:, :columns], sums.sum(0)[:columns]
+    gradient = block.x.new_empty(rows, stride, dtype=dtype)
+    # Given a plane each, no two programs add to the same number.
+    apart = torch.are_deterministic_algorithms_enabled()
+    sums = grad_bias.new_zeros(row_tiles, columns) if apart else grad_bias
+    tensors = *_operands(block), totals, upstream, gradient, sums
+    sizes = rows, columns, block.start, columns if apart else 0, stride
+    launch(gradient_kernel, (row_tiles * column_tiles,), tile, *tensors, *sizes, *_constants(block))
+    if apart:
+        grad_bias += sums.sum(0)
+    return gradient[:, :columns]

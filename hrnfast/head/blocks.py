@@ -94,8 +94,8 @@ def add_totals(block: Block, totals: Tensor) -> None:
 
 
 def score_gradient(
-    block: Block, totals: Tensor, upstream: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+    block: Block, totals: Tensor, upstream: Tensor, grad_bias: Tensor, dtype: torch.dtype
+) -> Tensor:
     x, w, bias, spread, bounds, start, _ = block
     scores = linear(x, w, bias)
     side, mixed, inside, outside = _sides(bounds, start, len(w))
@@ -107,7 +107,8 @@ def score_gradient(
         gradient[mixed] = terms.mul_(scale[:, :1].where(inside, scale[:, 1:2])).where(inside | outside, 0)
     if spread is not None:
         gradient.addr_(upstream[:, 2], spread)
-    return gradient.to(dtype), gradient.sum(0)
+    grad_bias += gradient.sum(0)
+    return gradient.to(dtype)
 
 
 def _ancestry(tiles: Tiles, start: int, stop: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if _suits_onednn(a, b) and not a.is_contiguous():
+        return linear(b.T, a).T  # oneDNN's first operand is copied, on one thread, and `b` is the smaller
     return linear(a, b.T)
 
 

@@ -56,11 +56,9 @@ def _multiply_out(
     grad_bias = torch.zeros_like(whole.bias)
     for run in itertools.starmap(slice, itertools.pairwise(long_runs(whole.x, len(whole.w)))):
         if tall:
-            gradient, sums = softmax.score_gradient(whole.rows(run), totals[run], upstream[run], dtype)
-            grad_bias += sums
+            gradient = softmax.score_gradient(whole.rows(run), totals[run], upstream[run], grad_bias, dtype)
         else:
-            gradient, grad_bias[run] = softmax.score_gradient(whole.columns(run), totals, upstream, dtype)
-            gradient = gradient.T
+            gradient = softmax.score_gradient(whole.columns(run), totals, upstream, grad_bias[run], dtype).T
         if total is not None:
             add_product(total, gradient.T, long[run].to(dtype))
         if grad_long is not None:

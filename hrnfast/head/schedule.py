@@ -30,7 +30,7 @@ class Panel(NamedTuple):
 
 def allowance(rows: int, columns: int, itemsize: int) -> int:
     """Bytes of scratch for a call: under a tenth of the scores and their gradient, once they are large."""
-    return min(max(rows * columns * itemsize * 18 // 100, 128 * MB), 1024 * MB)
+    return min(max(rows * columns * itemsize * 19 // 100, 128 * MB), 1024 * MB)
 
 
 def is_one_block(x: Tensor, columns: int) -> bool:

@@ -153,8 +153,8 @@ def _gradients(
         for run in runs:
             x = _rows(sweep, features, run).masked_fill(idle[run], 0)
             block = Block(x, *columns, bounds[run], panel.start)
-            gradient, sums = backend.score_gradient(block, totals[run], upstream[run], dtype)
-            grad_bias[panel.start : panel.stop].add_(sums)
+            sums = grad_bias[panel.start : panel.stop]
+            gradient = backend.score_gradient(block, totals[run], upstream[run], sums, dtype)
             if grad_features is not None and sweep.rows is not None:
                 grad_features.index_add_(0, sweep.rows[run], (gradient @ w).to(exact))
             elif grad_features is not None:

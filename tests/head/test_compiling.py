@@ -10,7 +10,6 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # of the smallest card that runs each binary
-HALF = torch.empty(0, 256, dtype=torch.bfloat16)
 POINTERS = {
     "*bf16": "x w weight folded gradient",
     "*fp32": "bias spread totals upstream sums crown logs",
@@ -19,21 +18,27 @@ POINTERS = {
     "*i8": "answers",
     "fp32": "scale",
 }
-KERNELS = {  # with the constants between the width and the tile
-    "totals": (softmax.totals_kernel, softmax.totals_tiling(HALF), (256, "tf32")),
-    "gradient": (softmax.gradient_kernel, softmax.gradient_tiling(HALF), (256, "tf32")),
-    "fold": (fold.fold_kernel, fold.tiling(128, HALF.dtype), (256, "tf32")),
-    "unfold": (fold.unfold_kernel, fold.tiling(128, HALF.dtype), (triton.language.bfloat16, "tf32")),
-    "beam": (beam.beam_kernel, beam.tiling(256), (8,)),
-}
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-@pytest.mark.parametrize("name", KERNELS)
-def test_compiles(name, capability):
-    kernel, tile, options = KERNELS[name]
+def variant(name, width):
+    """A kernel, its tile for bfloat16, and its constants between the width and the tile."""
+    totals, gradient = softmax.tilings(torch.empty(0, width, dtype=torch.bfloat16))
+    return {
+        "totals": (softmax.totals_kernel, totals, (width, "tf32")),
+        "gradient": (softmax.gradient_kernel, gradient, (width, "tf32")),
+        "fold": (fold.fold_kernel, fold.tiling(128, torch.bfloat16), (width, "tf32")),
+        "unfold": (fold.unfold_kernel, fold.tiling(128, torch.bfloat16), (triton.language.bfloat16, "tf32")),
+        "beam": (beam.beam_kernel, beam.tiling(width), (8,)),
+    }[name]
+
+
+@pytest.mark.parametrize(("capability", "width"), [(80, 256), (90, 1024)])
+@pytest.mark.parametrize("name", ["totals", "gradient", "fold", "unfold", "beam"])
+def test_compiles(name, capability, width, monkeypatch):
+    monkeypatch.setattr(softmax, "shared_memory", lambda device: SHARED_BYTES[capability])
+    kernel, tile, options = variant(name, width)
     types = {argument: kind for kind, names in POINTERS.items() for argument in names.split()}
-    values = 256, *options, *tile[:3]
+    values = width, *options, *tile[:3]
     constants = dict(zip(kernel.arg_names[-len(values) :], values))
     signature = {arg: "constexpr" if arg in constants else types.get(arg, "i32") for arg in kernel.arg_names}
     aligned = {

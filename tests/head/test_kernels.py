@@ -12,14 +12,14 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy
-from hrnfast.head import sweep, totals
+from hrnfast.head import blocks, sweep, totals
 from hrnfast.head.layout import CLASSES, layout_of
 from hrnfast.head.search import beam_topk
-from tests.head.layers import assert_matches_oracle, random_head
+from tests.head.layers import assert_matches_oracle, assert_near, random_head
 from tests.ops.samples import close, every_kind, random_tree
 from tests.oracle import Oracle
 
-pytest.importorskip("triton")
+softmax = pytest.importorskip("hrnfast.kernels.softmax")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -55,6 +55,22 @@ def test_smoothing_in_several_blocks(kind, size, device, small_blocks):
     tax = random_tree(4, size=size, for_loss=True)
     head, features, target = random_head(tax, kind, 135, width=32, dtype=torch.float32, device=device)
     assert_matches_oracle(head, features, target, 1e-5, torch.rand(size), label_smoothing=0.3)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_half_precision_column_sums(apart, device, monkeypatch):
+    """In float16, since the interpreter does not round bfloat16 as a GPU does."""
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: apart)
+    torch.manual_seed(0)
+    x, w = (torch.randn(rows, 1024, device=device).half() / 8 for rows in (130, 300))
+    bounds = torch.tensor([[0, 5, 9, 300]] * 130, dtype=torch.int32, device=device)
+    block = blocks.Block(x, w, torch.randn(300, device=device), None, bounds)
+    totals, upstream = torch.rand(2, 130, 3, device=device)
+    sums = torch.ones(2, 300, device=device)
+    gradient = softmax.score_gradient(block, totals, upstream, sums[0], torch.float16)
+    exact = block._replace(x=x.float(), w=w.float())
+    assert_near(gradient, blocks.score_gradient(exact, totals, upstream, sums[1], torch.float32), 1e-3)
+    assert_near(*sums, 1e-3)
 
 
 def test_spines_of_several_steps(device):

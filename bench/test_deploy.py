@@ -2,6 +2,7 @@
 
 import copy
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from bench.trees import tree
 from hrnfast import HRN, Decoder, Predictor, Taxonomy, export_onnx
+from hrnfast.deploy.fusing import Body
+from hrnfast.deploy.replay import Replay
 from hrnfast.deploy.session import Session
 from hrnfast.images import Preprocessing
 
@@ -78,8 +81,29 @@ def cpu_paths(paper, tmp_path_factory):
 @pytest.mark.parametrize("rows", [1, 8])
 def test_int8_graph(race, paper, cpu_paths, rows):
     images, (int8, others) = pixels(rows, 448), cpu_paths
-    others = {name: lambda path=path: path(images) for name, path in others.items()}
+    others = {name: partial(path, images) for name, path in others.items()}
     race(lambda: int8(images), eager_baselines(paper, images) | others, rounds=9 if rows == 1 else 3)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_blocks_apart(race, device, rows):
+    """The three levels' convolutions as `Predictor` runs them, beside one wide and one grouped layer."""
+    dtype, maps = torch.half if device == "cuda" else torch.float, torch.randn(rows, 2048, 14, 14)
+
+    def levels(count):
+        wide = nn.Conv2d(2048, count * 1024, 1), nn.ReLU()
+        grouped = nn.Conv2d(count * 1024, count * 2048, 3, padding=1, groups=count), nn.ReLU()
+        return Body(nn.Sequential(*wide, *grouped).to(device), dtype)
+
+    def call(*bodies):
+        def pooled(maps):
+            return torch.cat([body(maps).mean((2, 3)) for body in bodies], 1)
+
+        inputs = maps.to(device, memory_format=torch.channels_last)
+        return partial(Replay(pooled, inputs.device) if inputs.is_cuda else pooled, inputs)
+
+    race(call(levels(1), levels(1), levels(1)), {"merged": call(levels(3))}, device=device, rounds=3)
 
 
 def test_photos_to_answers(race, tmp_path):

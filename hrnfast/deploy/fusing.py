@@ -116,13 +116,9 @@ def _fuse_relu(node: fx.Node) -> None:
     added = source.target is operator.add and len(source.users) == 1 and len(source.all_input_nodes) == 2
     main, *shortcut = source.all_input_nodes if added else [source]
     conv = _sole_conv(main)
-    if (
-        conv is None
-        or conv.bias is None
-        or conv.groups > 1
-        or conv.padding_mode != "zeros"
-        or isinstance(conv.padding, str)
-    ):
+    if conv is None or conv.bias is None or conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+        return
+    if conv.groups > 1 and conv.weight.is_cuda:  # cuDNN gains nothing by fusing these
         return
     bias = conv.bias.data
     if shortcut and (side := _sole_conv(shortcut[0])) and side.bias is not None:

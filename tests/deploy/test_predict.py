@@ -36,7 +36,9 @@ def test_a_bundle_keeps_its_threshold(bundle):
     assert Predictor(bundle).decoder.threshold == 0.6
 
 
-@pytest.mark.parametrize("backbone", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+@pytest.mark.parametrize(
+    "backbone", ["test_resnet", "test_efficientnet", "mobilenetv1_100", "test_convnext", "test_vit"]
+)
 def test_streamlining_changes_no_score(backbone):
     model = hrnfast.HRN(TREE, backbone, pretrained=False)
     model.preprocessing = Preprocessing(SIZE, SIZE)

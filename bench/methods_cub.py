@@ -5,10 +5,12 @@ Every method has its default schedule on the same frozen features (resnet50.tv_i
 
 import argparse
 import os
-import time
 from itertools import product
 from pathlib import Path
 
+import torch
+
+from bench.conftest import hardware
 from bench.methods_study import record, recorded, summarise
 from bench.recipes import features
 from hrnfast.training import Examples, train
@@ -23,20 +25,19 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--method", action="append", choices=METHODS)
     args = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     folder = Path(os.environ["HRNFAST_DATA"]) / "cub"
     examples = features("cub-train", Examples.read(folder / "train.csv"))
     test = features("cub-test", Examples.read(folder / "test.csv", examples.taxonomy))
     for seed, share, name in product(range(args.seeds), (0.0, 0.5, 0.9), args.method or METHODS):
         if (share, name, seed) not in recorded("methods-cub"):
-            start = time.process_time()
             model = train(
                 examples, relabel=share, seed=seed, calibrate=False, progress=False, **METHODS[name]
             )
-            seconds = time.process_time() - start
             figures = judge(model, test)
-            kept = {key: figures[key] for key in ("accuracy", "auprc", "own")}
-            record("methods-cub", [share, name, seed], kept | {"core_seconds": seconds})
+            kept = {key: figures[key] for key in ("accuracy", "auprc", "per_level")}
+            record("methods-cub", [share, name, seed], kept | {"hardware": hardware(device)})
     ranks = [f"accuracy.{rank}" for rank in examples.taxonomy.ranks]
     summarise(
-        "methods-cub", *ranks, "auprc", *(f"own.{rank}" for rank in ranks), "own.consistency", "core_seconds"
+        "methods-cub", *ranks, "auprc", *(f"per_level.{rank}" for rank in ranks), "per_level.consistency"
     )

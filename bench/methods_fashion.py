@@ -19,9 +19,9 @@ from hrnfast.training import Examples, train
 from hrnfast.training.compare import judge
 
 SCHEDULES = {
-    "ml-capsnet": {"epochs": 10, "batch_size": 256},
-    "b-cnn": {"epochs": 10, "batch_size": 256, "lr": 0.01},
-    "capsnet": {"epochs": 10, "batch_size": 256},
+    "ml-capsnet": {"epochs": 5, "batch_size": 256},
+    "b-cnn": {"epochs": 20, "batch_size": 256, "lr": 0.01},
+    "capsnet": {"epochs": 20, "batch_size": 256},
 }
 
 
@@ -48,7 +48,7 @@ if __name__ == "__main__":
         model = train(examples, model=name, calibrate=False, progress=False, **schedule).to(device)
         notes = {**schedule, "seconds": time.perf_counter() - start, "hardware": hardware(device)}
         figures = judge(model, test)
-        kept = {key: figures[key] for key in ("count", "accuracy", "exact_match", "consistency", "own")}
+        kept = {key: figures[key] for key in ("count", "accuracy", "exact_match", "consistency", "per_level")}
         record("methods-fashion", [name, schedule["epochs"]], kept | notes)
         if hasattr(model, "reconstruct"):
             pixels = test.inputs[:20].to(device) / 255

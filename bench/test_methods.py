@@ -93,7 +93,9 @@ def trained(name, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("batch", [1, 64, 512])
 @pytest.mark.parametrize("name", ["enron", "synthetic-1000-tags"])
-def test_beam_search(race, data, name, batch, device):
+def test_beam_search(race, request, name, batch, device):
+    if name == "enron":
+        request.getfixturevalue("data")
     model, images = trained(name, device)
     batches, longest = images[: 8 * batch].split(batch), int(model.longest)
 

@@ -4,7 +4,7 @@ Classes stand in each data set's own order, so its class index is a node id. The
 and Bain (2017) and Noor et al. (2022); the names of the MNIST groups and of CIFAR-100's top level are ours.
 """
 
-from .tree import Taxonomy
+from hrnfast.taxonomy.tree import Taxonomy
 
 # For each level from the top: the names, and the position of each one's parent in the level above.
 _Level = tuple[str, list[int]]

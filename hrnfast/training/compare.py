@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,10 +18,11 @@ from hrnfast.models.methods.levels import lineages
 from hrnfast.taxonomy.labels import read_labels
 from hrnfast.taxonomy.tree import Taxonomy
 from hrnfast.training import holdout, recipes
-from hrnfast.training.examples import SPLITS, Examples, read_splits
+from hrnfast.training.examples import SPLITS, Examples
 from hrnfast.training.features import embed_examples
 from hrnfast.training.options import Options
 from hrnfast.training.runtime import Runtime
+from hrnfast.training.sources import check_samples, read_samples
 from hrnfast.training.trainer import train
 
 ONE_LABEL = ("hrn", "hmc-lmlp", "hmcn", "chang", "c-hmcnn")
@@ -49,9 +50,10 @@ def compare(
     node. `settings` are further options of `train`, and apply to every model.
     """
     trunk: dict[str, Any] = {"backbone": backbone, "pretrained": pretrained, "image_size": image_size}
-    options = Options(model="flat", freeze=True, **trunk, **settings)
+    options = Options(freeze=True, **trunk, **settings)
     examples, held = _read(labels, test, taxonomy, features, options.seed)
     sets = examples.multi_label or held.multi_label
+    baseline = "c-hmcnn" if sets else "flat"
     names = dict.fromkeys(["flat", *(models or (LABEL_SETS if sets else ONE_LABEL))])
     for name in names:
         if method_class(name).reads == "pixels":
@@ -59,18 +61,15 @@ def compare(
         if sets and name not in ("flat", *LABEL_SETS):
             raise ValueError(f"{name} takes one label a sample; for sets choose from {', '.join(LABEL_SETS)}")
 
-    runtime, embedder = (
-        Runtime(options.device, options.precision, options.progress),
-        recipes.build(examples, options),
-    )
+    runtime = Runtime(options.device, options.precision, options.progress)
+    embedder = recipes.build(examples, replace(options, model=baseline))
+    check_samples(embedder, examples, held)
     examples, held = (embed_examples(embedder, part, runtime) for part in (examples, held))
     results = {}
     for name in names:
-        samples, model = (
-            (without_hierarchy(examples), "c-hmcnn") if sets and name == "flat" else (examples, name)
-        )
+        samples = without_hierarchy(examples) if sets and name == "flat" else examples
         start = time.perf_counter()
-        trained = train(samples, model=model, calibrate=False, **settings)
+        trained = train(samples, model=baseline if name == "flat" else name, calibrate=False, **settings)
         seconds = time.perf_counter() - start
         results[name] = {**judge(trained, held, sets), "seconds": seconds}
     return results
@@ -86,7 +85,7 @@ def without_hierarchy(examples: Examples) -> Examples:
 def judge(model: Method, examples: Examples, sets: bool = False, complete: bool = False) -> dict[str, Any]:
     """LabelSetMetrics' figures for `sets`, or else TreeMetrics' for the decoded paths.
 
-    AU(PRC) ranks the method's own outputs, and `"own"` has the figures of each rank's highest output.
+    AU(PRC) ranks the method's own outputs, and `"per_level"` has the figures of each rank's highest output.
     """
     taxonomy, device = examples.taxonomy, model.taxonomy.device
     of_sets = metrics.LabelSetMetrics(taxonomy, complete)
@@ -107,7 +106,7 @@ def judge(model: Method, examples: Examples, sets: bool = False, complete: bool 
         return of_sets.compute()
     figures = own.compute()
     per_rank = {key: figures[key] for key in ("accuracy", "exact_match", "consistency")}
-    return {**decoded.compute(), "auprc": figures["auprc"], "own": per_rank}
+    return {**decoded.compute(), "auprc": figures["auprc"], "per_level": per_rank}
 
 
 def _read(
@@ -117,31 +116,21 @@ def _read(
     features: Any,
     seed: int,
 ) -> tuple[Examples, Examples]:
-    if isinstance(labels, Examples):
-        examples, held = labels, None
-    else:
-        if taxonomy is not None and not isinstance(taxonomy, Taxonomy):
-            taxonomy = Taxonomy.load(taxonomy)
-        examples, held = read_splits(labels, taxonomy, features)
+    examples, marked = read_samples(labels, taxonomy, features, None, None)
+    held = marked if isinstance(marked, Examples) else None
+    if not isinstance(labels, Examples):
         held = _test_rows(labels, examples.taxonomy, features, SPLITS["test"]) or held
     if isinstance(test, Examples):
         held = test
     elif test is not None:
         if examples.has_features:
             raise ValueError("with precomputed features, mark the test rows `test` in a `split` column")
-        held = _test_rows(test, examples.taxonomy, None, (*SPLITS["test"], "")) or Examples.read(
-            test, examples.taxonomy
-        )
+        marked = _test_rows(test, examples.taxonomy, None, (*SPLITS["test"], ""))
+        held = marked or Examples.read(test, examples.taxonomy)
     if held is None:
         examples, held = holdout.split(examples, holdout.take(holdout.deal(examples, seed), HELD_OUT))
     if not len(held):
         raise ValueError("there are too few samples of each label to hold some out: give test labels")
-    if held.taxonomy.fingerprint != examples.taxonomy.fingerprint:
-        raise ValueError("the training and the test samples have different taxonomies")
-    if examples.has_files and held.has_files:
-        trained = {os.path.realpath(path) for path in examples.inputs}
-        if both := [path for path in held.inputs if os.path.realpath(path) in trained]:
-            raise ValueError(f"{len(both)} test images are also training images, first {both[0]}")
     return examples, held
 
 

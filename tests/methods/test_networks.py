@@ -9,7 +9,7 @@ from hrnfast.models.methods import METHODS, c_hmcnn
 from hrnfast.models.methods.b_cnn import level_weights
 from hrnfast.models.methods.c_hmcnn import max_constraint_loss
 from hrnfast.models.methods.levels import Levels, membership
-from hrnfast.models.methods.per_node import Standardise
+from hrnfast.models.methods.per_node import Impute
 from tests.methods import direct
 
 # 8 > 6 > (0, 1), 8 > 2, 9 > 7 > (3, 4), and 5 on its own: leaves at every depth.
@@ -158,7 +158,7 @@ def test_b_cnns_weights_follow_the_published_schedule():
 
 def test_standardising_fills_gaps_and_survives_constant_columns():
     features = torch.tensor([[1, 7, math.nan], [math.nan, 7, math.nan], [3, 7, math.nan]])
-    standardise = Standardise(3)
+    standardise = Impute(3)
     standardise.fit(features)
     torch.testing.assert_close(
         standardise(features), 1.5**0.5 * torch.tensor([[-1.0, 0, 0], [0, 0, 0], [1, 0, 0]])

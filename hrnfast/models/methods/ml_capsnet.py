@@ -57,7 +57,7 @@ class MLCapsNet(PerNode):
         mixing = nn.Conv2d(len(sizes) * colours, 4, 1)
         # Its inputs are positive, so a unit that starts negative would never learn.
         nn.init.uniform_(mixing.weight, 0, 2 / mixing.in_channels)
-        nn.init.zeros_(mixing.bias)
+        nn.init.zeros_(mixing.bias)  # type: ignore[arg-type]
         self.mix = nn.Sequential(mixing, nn.ReLU(), nn.Conv2d(4, colours, 1))
         weights = 1 - torch.tensor(sizes) / sum(sizes) if len(sizes) > 1 else torch.ones(1)
         self.register_buffer("weights", (weights / weights.sum())[taxonomy.depths.cpu()], persistent=False)

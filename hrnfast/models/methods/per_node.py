@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from hrnfast.models.blocks import Standardize
 from hrnfast.models.method import Backbone, Method
 from hrnfast.ops import path_sum
 from hrnfast.taxonomy.tree import Taxonomy
@@ -45,25 +45,17 @@ def logit(probability: Tensor) -> Tensor:
     return (probability / (1 - probability)).log()
 
 
-class Standardise(nn.Module):
-    """Zero mean and unit variance once fitted. A missing value (NaN) becomes the mean."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(width))
+class Impute(Standardize):
+    """The tabular benchmarks' preparation: the mean for a missing value (NaN), then variance exactly 1."""
 
     def fit(self, features: Tensor) -> None:
         self.scale.fill_(1)
         self.mean.copy_(features.nanmean(0).nan_to_num())
         deviation = self(features).std(0, correction=0)
-        self.scale.copy_(deviation.where(deviation > TINY, 1))
+        self.scale.copy_(1 / deviation.where(deviation > TINY, 1))
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.where(features.isnan(), 0, (features - self.mean) / self.scale)
+        return super().forward(features.where(~features.isnan(), self.mean))
 
 
 class LabelSets(PerNode):
@@ -73,7 +65,7 @@ class LabelSets(PerNode):
 
     def __init__(self, taxonomy: Taxonomy, backbone: Backbone, pretrained: bool, **options: Any) -> None:
         super().__init__(taxonomy, backbone, pretrained, **options)
-        self.standardise = Standardise(self.width)
+        self.standardise = Impute(self.width)
 
     def prepare(self, features: Tensor | None, target: Tensor) -> None:
         if features is not None:

@@ -22,7 +22,9 @@ RUNS = {
     "default-90": {"relabel": 0.9},
     "paper-0": {"recipe": "paper", "lr": 8e-3},
     "paper-90": {"recipe": "paper", "relabel": 0.9, "lr": 4e-4},
-    "paper-90-faster": {"recipe": "paper", "relabel": 0.9, "lr": 4e-3},  # its rate is meant for 100 epochs
+    # The paper's rate at 90% is meant for 100 epochs, so higher ones are tried too.
+    "paper-90-3x": {"recipe": "paper", "relabel": 0.9, "lr": 1.2e-3},
+    "paper-90-10x": {"recipe": "paper", "relabel": 0.9, "lr": 4e-3},
     "unrefined-90": {"relabel": 0.9, "refine": False},
     "lean-0": {"model_options": {"blocks": "lean"}},
     "lean-90": {"model_options": {"blocks": "lean"}, "relabel": 0.9},

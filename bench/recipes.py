@@ -47,8 +47,10 @@ SETTINGS = [
     ("fashion-mnist", 0.0, 1),
     ("fashion-mnist", 0.9, 1),
 ]
+SPLITS = 20
 RATES = [
-    {"lr": lr, "weight_decay": decay} for lr, decay in ((2e-3, 0.05), (2e-3, 0.5), (2e-3, 2.0), (6e-3, 0.5))
+    {"lr": lr, "weight_decay": decay}
+    for lr, decay in ((7e-4, 2.0), (2e-3, 0.05), (2e-3, 0.5), (2e-3, 2.0), (2e-3, 6.0), (6e-3, 0.5))
 ]
 
 
@@ -141,6 +143,20 @@ def row(name, share, recipe, seed, ablation=None):
     return measure("recipes", key, lambda: load(name, share), seed=seed, calibrate=calibrate, **options)
 
 
+def resplit(seed):
+    """The default on a random third of CUB's images after training on the others, half relabelled."""
+
+    def data():
+        known, test = load("cub", 0.0)
+        # A quarter of the features, to keep the many runs cheap.
+        inputs = torch.cat([known.inputs, test.inputs])[:, :512]
+        pool = Examples(known.taxonomy, torch.cat([known.target, test.target]), inputs)
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
+        return pool.subset(order[3000:]).relabel(0.5), pool.subset(order[:3000])
+
+    return measure("recipes-splits", (seed,), data, seed=seed)["at_95"]["correct"]
+
+
 def cell(rows):
     """Accuracy at the finest rank and the one above. Where there are two readings, the better one at each."""
     readings = [[r["accuracy"] for r in rows], [r.get("per_rank", r)["accuracy"] for r in rows]]
@@ -171,4 +187,7 @@ if __name__ == "__main__":
         if ablation is None or ABLATIONS[ablation][0] == recipe:
             cells = (cell([row("cub", share, recipe, 0, ablation)]) for share in (0.0, 0.9))
             table.append(line(ablation or recipe, *cells))
+    right = [resplit(seed) for seed in range(SPLITS)]
+    spread = f"{min(right):.1%} to {max(right):.1%}"
+    table += ["", f"Right at 95%, over {SPLITS} random splits: {statistics.mean(right):.2%} ({spread})"]
     print(*table, sep="\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -59,16 +60,21 @@ def describe(folder: File) -> dict[str, Any]:
         if (Path(folder) / UNFINISHED).is_dir():
             raise ValueError(f"training in {folder} has not finished; if it stopped, repeat it with --resume")
         raise FileNotFoundError(f"{folder} is no run folder: it has no {DESCRIPTION}")
+    return read_versioned(path, VERSION, FIELDS)
+
+
+def read_versioned(path: Path, version: int, fields: Iterable[str]) -> dict[str, Any]:
+    """The JSON object in ``path``, which must be of this format ``version`` and have these ``fields``."""
     try:
-        description = json.loads(path.read_bytes())
-        version = description["version"]
+        content = json.loads(path.read_bytes())
+        found = content["version"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    if version != VERSION:
-        raise ValueError(f"{path} has format version {version}; this hrnfast reads {VERSION}: upgrade it")
-    if missing := [field for field in FIELDS if field not in description]:
+    if found != version:
+        raise ValueError(f"{path} has format version {found}; this hrnfast reads {version}: upgrade it")
+    if missing := [field for field in fields if field not in content]:
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}")
-    return description
+    return content
 
 
 def load(folder: File, device: str | torch.device = "cpu") -> Method:

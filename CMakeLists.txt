@@ -12,7 +12,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 if(HRNFAST_SANITIZE)
   set(HRNFAST_CUDA OFF)
-  add_compile_options(-O1 -g1 -fsanitize=${HRNFAST_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_definitions(HRN_INLINE=inline)  # forced inlining takes minutes to instrument
+  add_compile_options(-O0 -g1 -fsanitize=${HRNFAST_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${HRNFAST_SANITIZE})
 endif()
 find_package(Threads REQUIRED)
@@ -32,7 +33,7 @@ endif()
 # The tree passes, which know nothing of Python.
 add_library(passes STATIC csrc/tree/layout.cpp csrc/cpu/backend.cpp csrc/cuda/tiled.cpp csrc/cuda/host_team.cpp)
 target_link_libraries(passes PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-set_source_files_properties(csrc/cuda/host_team.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(csrc/cuda/host_team.cpp PROPERTIES COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS HRN_INLINE=inline)
 
 function(add_vector_width name bytes)
   add_library(${name} OBJECT csrc/cpu/kernels.cpp)

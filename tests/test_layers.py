@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A module may import from its own entry, and from the lines above it.
 LAYERS = [
-    {"_C", "_extension", "_extras", "kernels"},
+    {"_C", "_extension", "_extras"},
     {"taxonomy"},
     {"ops"},
     {"losses", "probabilities"},
@@ -34,16 +34,15 @@ def imported_parts(path):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            home = ["hrnfast", *path.relative_to(ROOT).parts[path.parent.name != "kernels" :]]
-            source = [*home[: -node.level], *filter(None, [node.module])]
-            names = [".".join([*source, alias.name]) for alias in node.names]
+            assert node.level == 0, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
         for package, part, *_ in (f"{name}.".split(".") for name in names):
             if package == "hrnfast" and part != "__version__":
-                yield part if part in HEIGHT else "__init__"
+                yield "head" if part == "kernels" else part if part in HEIGHT else "__init__"
 
 
 def test_imports_point_one_way():
-    owners = {path: "kernels" for path in (ROOT / "kernels").glob("*.py")}
+    owners = {path: "head" for path in (ROOT / "kernels").glob("*.py")}  # its Triton half
     for path in (ROOT / "hrnfast").rglob("*.py"):
         owners[path] = path.relative_to(ROOT).parts[1].removesuffix(".py")
     wrong = {

@@ -30,8 +30,6 @@ class Block {
     const uint32_t inner = launch.rows_first ? call.rows : launch.tiles.end - launch.tiles.begin;
     row = launch.rows_first ? job % inner : job / inner;
     index = launch.tiles.begin + (launch.rows_first ? job / inner : job % inner);
-    if (call.scores.step == 1)
-      with_row<void>(call.scores, [&](const auto* from) { prefetch(from, call.kind == Kind::kFlat); });
   }
 
   HRN_INLINE const Tile& shape() const { return tree.tiles[index]; }
@@ -115,7 +113,8 @@ class Block {
   template <class Stored = void, class Combine>
   HRN_INLINE void load(Array array, const Matrix& source, bool by_column, Combine combine) {
     with_row<Stored>(source, [&](const auto* from) {
-      const auto body = [&](const auto address, const Batch<uint16_t>& slots) {
+      prefetch(from, by_column);
+      each_batch(from, column_step(source), by_column, [&](const auto address, const Batch<uint16_t>& slots) {
         std::decay_t<decltype(*from)> in[kBatch];
         T old[kBatch];
         HRN_UNROLL for (int u = 0; u < kBatch; ++u) in[u] = *address(u);
@@ -124,10 +123,7 @@ class Block {
           const T value = combine(old[u], T(in[u]));
           if (slots.at[u] != kNoSlot) array[slots.at[u]] = value;
         }
-      };
-      // A constant step goes into the instructions.
-      source.step == 1 ? each_batch(from, 1, by_column, body)
-                       : each_batch(from, source.step, by_column, body);
+      });
     });
   }
 
@@ -307,6 +303,15 @@ class Block {
       if (shape < 5 << kWidthShift) return step(Family<4>{record});
     }
     step(Family<kGpuRules.fan>{record});
+  }
+
+  // A GPU's rows arrive in one piece. The host's team gets CPU tensors as they are.
+  static HRN_INLINE int64_t column_step([[maybe_unused]] const Matrix& matrix) {
+#ifdef __CUDA_ARCH__
+    return 1;
+#else
+    return matrix.step;
+#endif
   }
 
   HRN_INLINE const Chunks<Pointer>& chunks(bool by_column) const {

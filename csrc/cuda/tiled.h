@@ -16,7 +16,7 @@ constexpr LayoutRules kGpuRules{8, 1, 32, 24000, 8000};
 
 constexpr int kWarp = 32, kBatch = 8, kChunkSize = kWarp * kBatch;
 constexpr int kWidthShift = 12;
-constexpr uint16_t kNoSlot = 0xffff;
+constexpr uint16_t kNoSlot = 0;  // a root's, so never a node's
 
 struct alignas(8) PackedFamily {
   uint16_t entry, first;

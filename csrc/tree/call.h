@@ -28,7 +28,7 @@ struct Matrix {
   void* data;
   int64_t stride;
   Dtype dtype;
-  int64_t step = 1;  // between columns; outputs have no other
+  int64_t step = 1;  // between columns; only the CPU's inputs may have another
 
   template <class T>
   HRN_INLINE T* row(int64_t index) const {

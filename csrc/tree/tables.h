@@ -18,7 +18,9 @@
 #define HRN_UNROLL _Pragma("unroll")
 #define HRN_ROLLED _Pragma("unroll 1")
 #else
+#ifndef HRN_INLINE
 #define HRN_INLINE inline __attribute__((always_inline))
+#endif
 #define HRN_UNROLL
 #define HRN_ROLLED
 #endif

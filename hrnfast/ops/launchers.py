@@ -5,7 +5,7 @@ numbers of csrc/tree/call.h.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from hrnfast._extension import optional
 
 extension: Any = optional()
+Rows = TypeVar("Rows", Tensor, Tensor | None)
 
 MARGINALS, LOG_MARGINALS, PATH_SUM, SUBTREE_SUM, SUBTREE_MAX = range(5)
 MARGINALS_BACKWARD, LOG_MARGINALS_BACKWARD, SUBTREE_MAX_BACKWARD = range(5, 8)
@@ -24,6 +25,11 @@ DTYPE = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type of the arithmetic, and of losses and probabilities."""
     return dtype if dtype is torch.float64 else torch.float32
+
+
+def _rows(tensor: Rows) -> Rows:
+    """The CPU reads any strides. The GPU needs each row in one piece."""
+    return tensor if tensor is None or tensor.is_cpu or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _matrix(tensor: Tensor | None) -> tuple[int, ...] | None:
@@ -65,7 +71,8 @@ def dense(
     saved: Tensor | None = None,
 ) -> Tensor:
     """An op whose result is [B, width]."""
-    out = dense_output(scores, op, width)
+    out, scores, allow = dense_output(scores, op, width), _rows(scores), _rows(allow)
+    upstream, saved = _rows(upstream), _rows(saved)
     matrices = _matrix(scores), _matrix(allow), _matrix(out), _matrix(upstream), _matrix(saved)
     _launch(extension.dense, scores, tree, op, kind, scores.shape[0], *matrices)
     return out
@@ -91,7 +98,7 @@ def loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss, and its gradient times ``upstream`` (or else an empty tensor)."""
     result, gradient = loss_outputs(scores, reduction, with_gradient)
-    target = target.contiguous()
+    scores, target = _rows(scores), target.contiguous()
     weight = None if weight is None else weight.contiguous()
     _launch(
         extension.loss,
@@ -128,7 +135,7 @@ def decode(
     threshold: float,
     depth: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows = scores.shape[0]
+    rows, scores, allow = scores.shape[0], _rows(scores), _rows(allow)
     (node, confidence), (path, prob) = choice_outputs(scores, rows), choice_outputs(scores, rows, depth)
     _launch(
         extension.choose,
@@ -142,7 +149,7 @@ def decode(
 def topk(
     scores: Tensor, tree: int, kind: int, allow: Tensor | None, temperature: float, k: int, rank: int
 ) -> tuple[Tensor, Tensor]:
-    rows = scores.shape[0]
+    rows, scores, allow = scores.shape[0], _rows(scores), _rows(allow)
     node, prob = choice_outputs(scores, rows, k)
     _launch(
         extension.choose,

@@ -14,7 +14,7 @@ import torch
 from tests.conftest import data, pytest_runtest_setup  # noqa: F401
 
 RESULTS = Path(os.environ.get("HRNFAST_RESULTS", Path(__file__).parent / "results"))
-SHORTEST_SAMPLE = 2e-3  # seconds; quicker calls are repeated within a sample
+SHORTEST_SAMPLE = 1e-2  # seconds; quicker calls are repeated within a sample
 finished = defaultdict(dict)
 
 
@@ -59,6 +59,8 @@ def race(benchmark, request):
 
         def sample(*names):
             for name in names:
+                if times[name] > 1:  # or it would pay for the caches that the last contender emptied
+                    repeat(calls[name], 1, device)
                 samples[name].append(repeat(calls[name], times[name], device))
 
         benchmark.pedantic(sample, args=["ours"], setup=lambda: sample(*baselines), rounds=rounds)

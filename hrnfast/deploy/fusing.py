@@ -1,6 +1,6 @@
 """A faster copy of a network for inference in PyTorch: folded batch norms, fused steps, channels last.
 
-An HRN's per-level convolutions stay apart: merged into wide or grouped ones, they are no faster.
+An HRN's per-level convolutions stay apart: merging them saves nothing on a CPU, and little on a GPU.
 """
 
 import copy
@@ -86,6 +86,8 @@ class ConvReLU(nn.Module):
         layer = self.packed, self.bias, *geometry
         if shortcut is None:
             return onednn._convolution_pointwise(maps, *layer, "relu", [], "")
+        if 1 in shortcut.shape[2:]:  # torch 2.11's fused sum fails on maps that are 1 x 1
+            return onednn._convolution_pointwise(maps, *layer, "none", [], "").add_(shortcut).relu_()
         return onednn._convolution_pointwise.binary(maps, shortcut, *layer, "add", 1.0, "relu", [], "")
 
 

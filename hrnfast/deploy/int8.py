@@ -1,6 +1,6 @@
 """Calibrated int8, written into the graph as QuantizeLinear / DequantizeLinear pairs.
 
-Three choices here cut the error of a ResNet-50's features by about 40% against plain min/max calibration:
+Three choices here each lower the error of a ResNet-50's features against plain min/max calibration:
 the first convolution stays in float32, ranges are clipped where that lowers the squared error, and each bias
 takes up the mean error of its rounded weights.
 """

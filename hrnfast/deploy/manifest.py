@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from hrnfast.runs import read_versioned
 from hrnfast.taxonomy.tree import Taxonomy
 
 VERSION = 1
@@ -43,17 +44,7 @@ def is_bundle(folder: Path) -> bool:
 
 
 def read_manifest(bundle: Path) -> Manifest:
-    path = bundle / MANIFEST
-    try:
-        manifest = json.loads(_present(path).read_bytes())
-        version = manifest["version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    if version != VERSION:
-        raise ValueError(f"{path} has format version {version}; this hrnfast reads {VERSION}: upgrade it")
-    if missing := [field for field in FIELDS if field not in manifest]:
-        raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}")
-    return manifest
+    return read_versioned(_present(bundle / MANIFEST), VERSION, FIELDS)
 
 
 def read_verified(bundle: Path, name: str, manifest: Manifest) -> bytes:

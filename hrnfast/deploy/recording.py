@@ -1,6 +1,6 @@
 """The decoder as ONNX nodes, written down while the plain-torch backend runs once.
 
-`torch.onnx.export` gives the same arithmetic, but at about 15 ms an operator, and a deep tree has thousands.
+`torch.onnx.export` gives the same arithmetic, but takes seconds for each few levels of the tree.
 The backend keeps to a few operators, each with the batch on axis 0, and these have their ONNX forms here.
 """
 
@@ -86,7 +86,7 @@ class Recorder(TorchDispatchMode):
         return self.node("Slice", name, *(self.value([bound]) for bound in (start, start + length, axis)))
 
     def columns(self, name: str, index: Tensor) -> str:
-        """``tensor[:, index]``. In ONNX Runtime, Gather would take four times as long as GatherElements."""
+        """``tensor[:, index]``. In ONNX Runtime, Gather takes over twice as long as GatherElements."""
         if bool((index.diff() == 1).all()):
             return self.cut(name, 1, int(index[0]), len(index))
         every_row = self.node("Expand", self.value(index[None], torch.int32), self.one_column)

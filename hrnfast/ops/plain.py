@@ -52,7 +52,7 @@ def _log_ends(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None) -> tu
     total = ends.exp().sum(1, keepdim=True)
     if kind == "hrn":
         total = total + (-shift).exp()  # "none of these"
-    return ends, torch.where(total == 0, 1, total) * torch.where(sound, 1, math.nan)
+    return ends, torch.where(total == 0, 1, total) * torch.where(sound, 1.0, math.nan)
 
 
 def _marginals(ends: Tensor, total: Tensor, plan: Plan) -> Tensor:

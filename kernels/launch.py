@@ -18,9 +18,10 @@ class Tiling(NamedTuple):
 
 def shared_memory(device: torch.device) -> int:
     """The most bytes that one program may have. The interpreter, on the CPU, counts as a small card."""
-    return (
-        torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 0
-    )
+    if device.type != "cuda":
+        return 0
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's type stub lacks the field
+    return properties.shared_memory_per_block_optin
 
 
 def precision(dtype: torch.dtype) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 MB = 1 << 20
 TILE = 128  # panels start on a multiple of this, as `Tiles` need
-REUSED = 7 * MB  # elements: malloc returns larger blocks to the system, and each use then faults them in
+REUSED = 4 * MB  # elements: malloc reuses larger blocks badly, and those over 32 MB never
 
 
 class Panel(NamedTuple):

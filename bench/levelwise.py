@@ -17,9 +17,7 @@ class Levelwise:
         order = (tax.depths * len(tax) + tax.plan.enter).argsort().numpy()
         self.tax = tax = Taxonomy.from_parents(renumber(tax.parents.numpy(), order))
         self.sizes = tax.depths.bincount().tolist()
-        starts = torch.tensor([-1, 0, *self.sizes]).cumsum(0) + torch.tensor(
-            [0] + [1] * (len(self.sizes) + 1)
-        )
+        starts = [-1, *accumulate(self.sizes, initial=0)]
         self.ups = [(up - start).to(device) for up, start in zip(tax.parents.split(self.sizes), starts)]
         self.parents, self.leaves = tax.parents.to(device), tax.leaves.to(device)
         self.on_top = torch.where(self.parents < 0, torch.arange(len(tax), device=device), self.parents)

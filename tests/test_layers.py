@@ -42,7 +42,7 @@ def imported_parts(path):
 
 
 def test_imports_point_one_way():
-    owners = {path: "head" for path in (ROOT / "kernels").glob("*.py")}  # its Triton half
+    owners = dict.fromkeys((ROOT / "kernels").glob("*.py"), "head")  # its Triton half
     for path in (ROOT / "hrnfast").rglob("*.py"):
         owners[path] = path.relative_to(ROOT).parts[1].removesuffix(".py")
     wrong = {

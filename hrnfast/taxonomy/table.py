@@ -18,7 +18,7 @@ from hrnfast.taxonomy.output import unguard
 
 Row = tuple[str, ...]  # unlike a million lists, a million tuples of text cost the garbage collector nothing
 _SAMPLE = 200  # lines from which the layout is judged
-_TITLE_ROWS = 8
+TITLE_ROWS = 8
 
 
 @contextmanager
@@ -92,10 +92,10 @@ class Table:
 
     def find_header(self, expected: Sequence[str] = ()) -> int | None:
         """The position of a row near the top that has the `expected` headings, or else known ones."""
-        for at, row in enumerate(self.rows[:_TITLE_ROWS]):
+        for at, row in enumerate(self.rows[:TITLE_ROWS]):
             if expected and {*map(key, expected)} <= {*map(key, row)}:
                 return at
-        for at, row in enumerate(self.rows[:_TITLE_ROWS]):
+        for at, row in enumerate(self.rows[:TITLE_ROWS]):
             if sum(map(is_heading, row)) >= min(self.width, 2) and self._can_head(at):
                 return at
         return None
@@ -120,7 +120,7 @@ class Table:
                 start = at + 1
                 continue
             listed = len(rows[at]) > 1 or ">" in text or ("/" in text and " " not in text)
-            if listed or at >= start + _TITLE_ROWS or any(text in row[0] for row in rows[at + 1 :]):
+            if listed or at >= start + TITLE_ROWS or any(text in row[0] for row in rows[at + 1 :]):
                 break
             double_spaced = lines[-1] - lines[at] >= 2 * (len(rows) - 1 - at)
             if not start and lines[at + 1] > lines[at] + 1 and not double_spaced:
@@ -138,7 +138,7 @@ class Table:
             # A title's own comma or space may split it, but then an empty row has to follow.
             apart = self.lines[at + 1 : at + 2] > [self.lines[at] + 1] and self.width == 2
             titled = len(row) == 1 < self.width or (apart and (len(row) > 2 or " " in "".join(row)))
-            if not titled or at >= _TITLE_ROWS or any(self.recurs(cell, at) for cell in row):
+            if not titled or at >= TITLE_ROWS or any(self.recurs(cell, at) for cell in row):
                 break
         return self.below(at)
 
@@ -213,6 +213,10 @@ def _delimiter(sample: list[str]) -> str:
         del widths[1]
         scores[delimiter] = widths.total() + max(widths.values(), default=0)
     best = max(scores, key=scores.__getitem__)
+    top = list(csv.reader(filled[:TITLE_ROWS], delimiter=best))
+    listed = any(len(row) == 1 and key(row[0]) in ("label", "labels") for row in top)
+    if listed and not any(sum(map(is_heading, row)) > 1 for row in top):
+        return "\t"  # under that one heading, ";" parts a set's labels and "," is part of a name
     return best if scores[best] >= 0.7 * len(filled) else "\t"
 
 

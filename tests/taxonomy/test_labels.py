@@ -142,3 +142,14 @@ def test_published_labels(data):
     assert [test.taxonomy.names[node] for node in test.target] == [path.parent.name for path in test.paths]
     coco = read_labels(data / "coco" / "labels.csv", Taxonomy.load(data / "coco" / "coco_12_80.csv"))
     assert names(coco)[0] == ["bowl", "orange", "broccoli"] and coco.padded().max() < 80
+
+
+@pytest.mark.parametrize("title", ["", "Our labels\n\n"])
+def test_one_column_of_label_sets_is_not_split_into_ranks(write, title):
+    labels = read_labels(write(f"{title}labels\nalba;G\nF;minor\nnigra;alba\n"), TREE)
+    assert names(labels) == [["alba", "G"], ["F", "minor"], ["nigra", "alba"]]
+
+
+def test_one_column_of_labels_keeps_its_commas_and_a_title_is_no_column(write):
+    assert names(read_labels(write("label\nhen, red\nhen, grey\nduck, wild\n")))[2] == ["duck, wild"]
+    assert names(read_labels(write("Labels\npath;species\na;alba\nb;minor\n"), TREE)) == [["alba"], ["minor"]]

@@ -117,6 +117,37 @@ def test_no_taxon_is_lost_as_a_title_or_a_header(write, content, nodes):
     assert len(Taxonomy.load(write(content))) == nodes
 
 
+@pytest.mark.parametrize("separator", [" > ", "/", ","])
+@pytest.mark.parametrize("title", ["Shop taxonomy", "What we sell:", "Our list\nExported 2024-05-01\n"])
+def test_a_title_directly_above_paths_is_no_node(write, title, separator):
+    content = f"{title}\nA.B.c\nA.B.d\nA.e\n".replace(".", separator)
+    assert paths_of(Taxonomy.load(write(content))) == SMALL
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Gift Cards\n\nToys > Kite\nToys > Ball\n\nFood > Tea\n",
+        "Our shop\n\nGift Cards\nToys > Kite\n# new\nToys > Ball\nFood > Tea\n",
+    ],
+)
+def test_a_first_leaf_that_is_spaced_like_the_rest_is_kept(write, content):
+    assert Taxonomy.load(write(content)).names == ("Gift Cards", "Kite", "Ball", "Tea", "Toys", "Food")
+
+
+@pytest.mark.parametrize("separator", [" > ", "/", ","])
+@pytest.mark.parametrize("top", ["Gifts\n\n", "Gifts\n# more\n", "Our Brands\n", "Birds of north Kent\n"])
+def test_a_line_that_may_be_a_title_or_a_leaf_is_never_guessed(write, tmp_path, top, separator):
+    content, name = f"{top}A.B.c\nA.B.d\nA.e\n".replace(".", separator), top.splitlines()[0]
+    with pytest.raises(ValueError, match=f"line 1, '{name}', may be a title or a top-level leaf"):
+        Taxonomy.load(write(content))
+    assert paths_of(Taxonomy.load(write(f"# {content}"))) == SMALL
+    kept = Taxonomy.load(write(f"# taxa\n{content}"))
+    assert paths_of(kept) == [*SMALL, name]
+    kept.save(tmp_path / "saved.txt")
+    assert Taxonomy.load(tmp_path / "saved.txt") == kept
+
+
 def test_commas_and_dashes_in_paths_are_part_of_the_names(write):
     tax = Taxonomy.load(write("Food, Drink - Fresh > Tea\nFood, Drink - Fresh > Nuts, Seeds\n"))
     assert tax.names == ("Tea", "Nuts, Seeds", "Food, Drink - Fresh")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hrnfast.taxonomy.draft import Draft, tidy
+from hrnfast.taxonomy.readers.titles import title_length
 
 SEVEN_RANKS = ("kingdom", "phylum", "class", "order", "family", "genus", "species")
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -19,10 +20,10 @@ def mostly_arrows(texts: Sequence[str]) -> bool:
     return 4 * sum(bool(_ARROW.match(text)) for text in sample) > len(sample)
 
 
-def split_paths(texts: Sequence[str]) -> Iterator[list[str]]:
+def split_paths(texts: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """Split at ">" or, where no text has one, at "/"."""
     separator = next((mark for mark in (" > ", ">") if any(mark in text for text in texts)), "/")
-    return ([name.strip() for name in text.split(separator)] for text in texts)
+    return (tuple(map(str.strip, text.split(separator))) for text in texts)
 
 
 def inat_paths(names: Sequence[str]) -> list[list[str]] | None:
@@ -33,9 +34,9 @@ def inat_paths(names: Sequence[str]) -> list[list[str]] | None:
 
 
 def read_path_lines(
-    texts: Sequence[str], lines: Sequence[int], ranks: Sequence[str] | None, unit: str
+    texts: Sequence[str], lines: Sequence[int], ranks: Sequence[str] | None, unit: str, titled: bool = False
 ) -> Draft:
-    """One path a line, perhaps after an id."""
+    """One path a line, perhaps after an id. If `titled`, a title may stand above them."""
     draft, ids = Draft(ranks=ranks or (), unit=unit), None
     if inat_paths(folders := [text.split("/")[0] for text in texts]):
         return _read_inat(dict(zip(folders, lines)), unit)
@@ -49,7 +50,9 @@ def read_path_lines(
             if not _ID_THEN_PATH.fullmatch(text):
                 raise ValueError(f"{unit} {line} has no id before its path, as the others have: {text!r}")
         ids, texts = [found[1] for found in matches], [found[2] for found in matches]
-    ends = draft.add_paths(split_paths(texts), lines)
+    paths = list(split_paths(texts))
+    start = title_length(paths, lines) if titled and not ids else 0
+    ends = draft.add_paths(paths[start:], lines[start:])
     draft.source_ids = draft.spread(ends, ids) if ids else []
     return draft
 

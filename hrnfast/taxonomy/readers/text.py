@@ -8,6 +8,7 @@ from hrnfast.taxonomy.links import SeveralParents, read_edges, read_records
 from hrnfast.taxonomy.readers.headed import PARENT_OPTION, read_headed
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, inat_paths, mostly_arrows, read_path_lines
+from hrnfast.taxonomy.readers.titles import title_length
 from hrnfast.taxonomy.table import Table, open_text, read_rows
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -67,8 +68,17 @@ def _read_lines(table: Table, options: Options) -> Draft:
     # A spreadsheet pads its one column with the delimiter.
     table.rows = [("\t".join(row).strip(",;"),) for row in table.rows]
     table = table.take(at for at, row in enumerate(table.rows) if row[0])
-    table = table.below(table.title_rows())
-    return read_path_lines(table.column(0), table.lines, options.ranks, "line")
+    table, titled = _without_comments(table)
+    return read_path_lines(table.column(0), table.lines, options.ranks, "line", titled)
+
+
+def _without_comments(table: Table) -> tuple[Table, bool]:
+    """The other rows, and whether they may start with a title: what follows a comment is data."""
+    top = next((at for at, row in enumerate(table.rows) if not row[0].startswith("#")), len(table.rows))
+    rest = table.take(at for at in range(top, len(table.rows)) if not table.rows[at][0].startswith("# "))
+    if not rest.rows:
+        raise ValueError("the file holds only comments")
+    return rest, top == 0
 
 
 def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
@@ -93,7 +103,8 @@ def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
         lines = [line for row, line in zip(rows, table.lines) for _ in row[1:] or [""]]
         return read_edges(edges, lines, options.multiple_parents, "line")
     if layout == "paths" or options.ranks or table.recurs(rows[0][0]) or len(rows[0]) < widest:
-        table = whole.below(whole.title_rows())  # here a lone name may be a top-level leaf
+        table, titled = _without_comments(whole)  # here a lone name may be a top-level leaf
+        table = table.below(title_length(table.rows, table.lines) if titled else 0)
         draft = Draft(ranks=options.ranks or ())
         draft.add_paths(table.rows, table.lines)
         return draft

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import hrnfast
+import hrnfast.cli.decode
 from bench.trees import FOLDER
 from hrnfast import Taxonomy
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS
@@ -122,6 +123,18 @@ def test_roll_up(race, order, rank, rows):
 
     torch.testing.assert_close(ours().prob, index_add()[:, groups >= 0].topk(5).values, rtol=2e-3, atol=0)
     race(ours, {"softmax + index_add_": index_add, "softmax + scatter_add_": scatter_add})
+
+
+@pytest.mark.parametrize(("file", "rows"), [("cub_13_38_200_hrn.csv", 30_000), ("inat21.csv", 3_000)])
+def test_decode_command_with_top(race, data, tmp_path, file, rows):
+    """Random logits. Both calls run in this process, so no import time hides the difference."""
+    tree, scores = data / "taxonomies" / file, tmp_path / "scores.npy"
+    np.save(scores, 3 * torch.randn(rows, len(Taxonomy.load(tree).classes)).numpy())
+
+    def decode(top):
+        hrnfast.cli.decode.decode(scores, tree, top=top, output=tmp_path / "out.csv")
+
+    race(lambda: decode(5), {"without --top": lambda: decode(0)}, rounds=5)
 
 
 def test_decode_command_in_constant_memory(race, tmp_path):

@@ -23,6 +23,7 @@ class Answers:
             self._extras["source_id"] = taxonomy.source_ids
         self._ranks = taxonomy.ranks if len(taxonomy.ranks) <= _MOST_RANKS else ()
         self._template = lru_cache(2**16)(self._fill)
+        self._name = lru_cache(2**16)(lambda node: taxonomy.full_name(node) if node >= 0 else "")
 
         self.header = ["node", "name", "rank", "confidence", "lineage", *self._extras]
         for rank in (*self._ranks, *(f"top{place + 1}" for place in range(top))):
@@ -35,16 +36,25 @@ class Answers:
         self, node: Any, confidence: Any, path: Any, prob: Any, best: Any = None
     ) -> Iterator[list[object]]:
         """One row for each of a `Prediction`'s, given as tensors or arrays. `best` is from `topk`."""
-        others = zip(*(part.tolist() for part in best)) if self._top else None
-        for answer, sure, marginals in zip(node.tolist(), confidence.tolist(), prob.tolist()):
+        # Flat lists: one for each row would keep the garbage collector busy for longer than the writing.
+        marginals, width, top = prob.flatten().tolist(), prob.shape[1], self._top_cells(best)
+        for at, (answer, sure) in enumerate(zip(node.tolist(), confidence.tolist())):
             template, slots = self._template(answer)
-            row = template.copy()
+            row = template + top[2 * self._top * at : 2 * self._top * (at + 1)]
             row[3] = f"{sure:.6g}"
             for depth, slot in slots:
-                row[slot] = f"{marginals[depth]:.6g}"
-            for other, share in zip(*next(others)) if others else ():
-                row += [self._template(other)[0][1], f"{share:.6g}" if other >= 0 else ""]
+                row[slot] = f"{marginals[at * width + depth]:.6g}"
             yield row
+
+    def _top_cells(self, best: Any) -> list[object]:
+        """Name, confidence, name, ... for a whole batch. Padding is blank."""
+        if not self._top:
+            return []
+        nodes, shares = (part.flatten().tolist() for part in best)
+        cells: list[object] = [""] * (2 * len(nodes))
+        cells[::2] = map(self._name, nodes)
+        cells[1::2] = [f"{share:.6g}" if node >= 0 else "" for node, share in zip(nodes, shares)]
+        return cells
 
     def _fill(self, node: int) -> tuple[list[object], list[tuple[int, int]]]:
         """A node's row without its numbers, and the column of the marginal at each depth."""

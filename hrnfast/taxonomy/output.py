@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SUSPECT = {"'", *FORMULA_STARTS}  # the first letter clears nearly every cell
 
 
 @contextmanager
@@ -26,13 +27,20 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def guard(cell: object) -> object:
+def guard(row: Iterable[object]) -> list[object]:
     """Put ' before text that a spreadsheet would take for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip("'").startswith(FORMULA_STARTS) else cell
+    return [
+        f"'{cell}" if isinstance(cell, str) and cell[:1] in _SUSPECT and _is_formula(cell) else cell
+        for cell in row
+    ]
+
+
+def _is_formula(cell: str) -> bool:
+    return cell.lstrip("'").startswith(FORMULA_STARTS)
 
 
 def unguard(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and cell.lstrip("'").startswith(FORMULA_STARTS) else cell
+    return cell[1:] if cell.startswith("'") and _is_formula(cell) else cell
 
 
 @contextmanager
@@ -50,7 +58,7 @@ def csv_writer(
         writer = csv.writer(stream, delimiter="\t" if tabs else ",", lineterminator="\n")
 
         def write(rows: Iterable[Iterable[object]]) -> None:
-            writer.writerows(map(guard, row) for row in rows)
+            writer.writerows(map(guard, rows))
 
         write([header])
         yield write

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hrnfast.taxonomy.columns import key
 from hrnfast.taxonomy.lookup import SEPARATOR, Label
-from hrnfast.taxonomy.table import blaming, read_rows
+from hrnfast.taxonomy.table import TITLE_ROWS, blaming, read_rows
 from hrnfast.taxonomy.tree import Taxonomy
 
 Renames = Mapping[Label, Label] | Iterable[tuple[Label, Label]] | str | os.PathLike[str]
@@ -127,7 +127,12 @@ def _resolve(renames: Renames, old: Taxonomy, new: Taxonomy) -> dict[tuple[int, 
     with blaming(Path(renames)):
         table = read_rows(Path(renames))
         header = next(
-            (at for at, row in enumerate(table.rows[:8]) if {*map(key, row)} & {*_OLD} and len(row) > 1), None
+            (
+                at
+                for at, row in enumerate(table.rows[:TITLE_ROWS])
+                if {*map(key, row)} & {*_OLD} and len(row) > 1
+            ),
+            None,
         )
         table = table.without_title() if header is None else table.under_header(header)
         before, after = table.find(_OLD) or 0, table.find(_NEW)

@@ -65,6 +65,11 @@ def is_heading(cell: str) -> bool:
     return word in _KNOWN or word.removesuffix("id") in _KNOWN or is_parent(cell)
 
 
+def lists_labels(row: Sequence[str]) -> bool:
+    """Whether this is the header of a file with no column but its labels."""
+    return len(row) == 1 and key(row[0]) in ("label", "labels")
+
+
 def is_parent(heading: str) -> bool:
     word = key(heading)
     rest = word.removeprefix("parent")

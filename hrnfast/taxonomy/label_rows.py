@@ -11,7 +11,7 @@ from hrnfast.taxonomy.readers.headed import path_column
 from hrnfast.taxonomy.readers.nested import load_json, read_coco_categories
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, inat_paths, walk_folders
-from hrnfast.taxonomy.table import Table, read_rows
+from hrnfast.taxonomy.table import TITLE_ROWS, Table, read_rows
 from hrnfast.taxonomy.tree import Taxonomy
 
 Text = str | tuple[str, ...]  # a bare name, or a path with "" for a missing rank
@@ -49,6 +49,10 @@ def read_label_rows(path: Path, taxonomy: Taxonomy | None, ranks: Sequence[str] 
         return _read_coco(path, ranks)
     table = read_rows(path)
     header = table.find_header(ranks or ())
+    if header is None and not any(cell.lower().endswith(columns.IMAGE_SUFFIXES) for cell in table.rows[-1]):
+        header = next(
+            (at for at, row in enumerate(table.rows[:TITLE_ROWS]) if columns.lists_labels(row)), None
+        )
     table = table.without_title().under_header(0) if header is None else table.under_header(header)
     if any(heading.lower().endswith(columns.IMAGE_SUFFIXES) for heading in table.header):
         raise ValueError("the file needs a header, such as path,order,family,species")

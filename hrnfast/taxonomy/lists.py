@@ -1,6 +1,7 @@
 """Short files that name nodes: a model's classes, and clades to allow."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from hrnfast.taxonomy import columns
 from hrnfast.taxonomy.draft import as_text
 from hrnfast.taxonomy.label_rows import LabelRows, Text, read_cells
 from hrnfast.taxonomy.readers.nested import load_json
-from hrnfast.taxonomy.table import blaming, read_rows
+from hrnfast.taxonomy.table import Table, blaming, read_rows
 from hrnfast.taxonomy.tree import Taxonomy
+
+_NUMBERED = re.compile(r"(\d+)[\s,;:.]+([^\t]+)")
 
 
 def read_classes(path: str | os.PathLike[str], taxonomy: Taxonomy) -> Taxonomy:
@@ -35,6 +38,11 @@ def read_mask(path: str | os.PathLike[str], taxonomy: Taxonomy) -> Tensor:
         for labels, line in zip(rows.labels, rows.lines):
             for label in labels:
                 if isinstance(label, str) and label.startswith(("!", "-")) and not _is_node(label, taxonomy):
+                    if label.startswith("- "):
+                        raise ValueError(
+                            f"{rows.unit} {line}: {label!r} may be a bullet or a clade to drop; "
+                            f"write {label[2:]!r} to keep it, or {'!' + label[2:]!r} to drop it"
+                        )
                     drop.append(rows.match(label[1:], line, taxonomy))
                 else:
                     keep.append(rows.match(label, line, taxonomy))
@@ -54,13 +62,11 @@ def _read_lines(path: Path, taxonomy: Taxonomy) -> LabelRows:
     if header is not None and not _is_node(table.rows[header][0], taxonomy):
         table = table.under_header(header)
         if (order := table.find((*columns.COLUMN, "index", "idx"))) is not None:
-            numbers = table.column(order)
-            if all(map(str.isdecimal, numbers)):
-                table = table.take(sorted(range(len(numbers)), key=lambda at: int(numbers[at])))
+            table = _in_order(table, order)
         labels, ranks = read_cells(table, taxonomy, None)
         return LabelRows(labels, [], [], table.lines, ranks)
 
-    table, rows = read_rows(path, "\t"), LabelRows([], [], [], [])
+    table, rows = _without_numbers(read_rows(path, "\t"), taxonomy), LabelRows([], [], [], [])
     for (text, *_), line in zip(table.rows, table.lines):
         if not _is_node(text, taxonomy):
             if text.startswith("#"):
@@ -72,6 +78,29 @@ def _read_lines(path: Path, taxonomy: Taxonomy) -> LabelRows:
         rows.labels.append([text])
         rows.lines.append(line)
     return rows
+
+
+def _in_order(table: Table, order: int) -> Table:
+    """The rows sorted by their column numbers, which pandas and spreadsheets may write as 3.0."""
+    numbers = [re.sub(r"[.,]0+$", "", cell) for cell in table.column(order)]
+    if table.keys[order] == "classid" and not any(map(str.isdecimal, numbers)):
+        return table  # that heading is also used for ids such as n01440764
+    for number, line in zip(numbers, table.lines):
+        if not number.isdecimal():
+            raise ValueError(f"line {line}: {table.header[order]} must be a column's number, not {number!r}")
+    return table.take(sorted(range(len(numbers)), key=lambda at: int(numbers[at])))
+
+
+def _without_numbers(table: Table, taxonomy: Taxonomy) -> Table:
+    """The labels of a list that numbers them, as in "0 magpie". The numbers must not pass for source ids."""
+    texts = ["\t".join(row) for row in table.rows]
+    found = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
+    numbers = sorted(int(match[1]) for match in found)
+    if numbers not in ([*range(len(texts))], [*range(1, len(texts) + 1)]):
+        return table
+    if any(_is_node(text, taxonomy) for text in texts) or not any(_is_node(m[2], taxonomy) for m in found):
+        return table
+    return _in_order(Table([(match[2], match[1]) for match in found], table.lines, ("label", "index")), 1)
 
 
 def _read_json(path: Path) -> tuple[LabelRows, list[str]]:

@@ -11,7 +11,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TextIO
 
-from hrnfast.taxonomy.columns import IMAGE_SUFFIXES, is_heading, key
+from hrnfast.taxonomy.columns import IMAGE_SUFFIXES, is_heading, key, lists_labels
 from hrnfast.taxonomy.draft import as_text, tidy
 from hrnfast.taxonomy.forest import MAX_FILE_BYTES
 from hrnfast.taxonomy.output import unguard
@@ -214,8 +214,7 @@ def _delimiter(sample: list[str]) -> str:
         scores[delimiter] = widths.total() + max(widths.values(), default=0)
     best = max(scores, key=scores.__getitem__)
     top = list(csv.reader(filled[:TITLE_ROWS], delimiter=best))
-    listed = any(len(row) == 1 and key(row[0]) in ("label", "labels") for row in top)
-    if listed and not any(sum(map(is_heading, row)) > 1 for row in top):
+    if any(map(lists_labels, top)) and not any(sum(map(is_heading, row)) > 1 for row in top):
         return "\t"  # under that one heading, ";" parts a set's labels and "," is part of a name
     return best if scores[best] >= 0.7 * len(filled) else "\t"
 

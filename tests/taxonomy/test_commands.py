@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hrnfast import Taxonomy, saved_scores
-from hrnfast.taxonomy.lists import read_classes
+from hrnfast.taxonomy.lists import read_classes, read_mask
 from tests.taxonomy.samples import paths_of
 
 TAXA = "family,genus,species\nF,Exus,alba\nF,Exus,nigra\nF,Whyus,=SUM(A1)\n"
@@ -113,6 +113,9 @@ def test_no_output_replaces_an_input(decode, command, write):
         "label\nn2\nn1\n",
         "n2 tench, Tinca tinca\nn1 goldfish\n",
         "index,name\n1,n1\n0,n2\n",
+        "index,name\n1.0,n1\n0.0,n2\n",
+        "1 n1\n0 n2\n",
+        "1,n2\n2,n1\n",
         ["n2", ["top", "n1"]],
         {"1": ["n1", "goldfish"], "0": ["n2", "tench"]},
         {"id2label": {"0": "n2", "1": "n1"}, "hidden_size": 8},
@@ -126,6 +129,21 @@ def test_class_lists(write, content):
         "n1",
         "top",
     )
+
+
+def test_the_numbers_of_a_class_list_are_no_source_ids(write):
+    tax = Taxonomy.from_parents([-1, -1], ["cat", "dog"], source_ids=["1", "2"])
+    assert read_classes(write("1\tdog\n2\tcat\n"), tax).names == ("dog", "cat")
+    assert read_classes(write("1\n2\n"), tax).names == ("cat", "dog")
+    with pytest.raises(ValueError, match="line 3: index must be a column's number, not ''"):
+        read_classes(write("index,name\n1,cat\n,dog\n"), tax)
+
+
+def test_a_bullet_never_drops_a_clade(write):
+    tax = Taxonomy.from_parents([-1, -1], ["cat", "dog"])
+    assert read_mask(write("-cat\n"), tax).tolist() == [False, True]
+    with pytest.raises(ValueError, match="line 1: '- cat' may be a bullet"):
+        read_mask(write("- cat\n"), tax)
 
 
 def test_check_reports_each_kind_with_its_lines(command, write):

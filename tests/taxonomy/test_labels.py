@@ -98,6 +98,7 @@ def test_a_coarse_label_under_a_namesake_stays_coarse(write):
         ("path,family,species\na,G,alba\n", "line 2: 'G > alba' is not in the taxonomy; it has O > F > alba"),
         ("path,species\n,alba\n", "line 2 has a label but no path"),
         ("a.jpg,alba\nb.jpg,minor\n", "needs a header"),
+        ("labels\nalba\tG\nF\tminor\n", "line 2 has 2 cells"),
         ("path,species\na,\n", "no row has a label"),
         ("path,split,species\na,train,alba\na,test,alba\n", "'train' on line 2 and in 'test' on line 3"),
     ],
@@ -144,7 +145,7 @@ def test_published_labels(data):
     assert names(coco)[0] == ["bowl", "orange", "broccoli"] and coco.padded().max() < 80
 
 
-@pytest.mark.parametrize("title", ["", "Our labels\n\n"])
+@pytest.mark.parametrize("title", ["", "Our labels\n\n", "Spring survey\n"])
 def test_one_column_of_label_sets_is_not_split_into_ranks(write, title):
     labels = read_labels(write(f"{title}labels\nalba;G\nF;minor\nnigra;alba\n"), TREE)
     assert names(labels) == [["alba", "G"], ["F", "minor"], ["nigra", "alba"]]

@@ -167,6 +167,7 @@ def test_commas_and_dashes_in_paths_are_part_of_the_names(write):
         ("id,mother,name\n1,,A\n2,1,B\n3,1,C\n", "parent=", {"parent": "mother"}, 3),
         ("1,,A\n2,1,B\n3,1,C\n", "parent=", {"parent": "2"}, 3),
         ("name,parent a,parent b\nA,,\nB,A,\n", "parent=", {"parent": "parent a"}, 2),
+        ("R,A,ok\nR,B,ok\nA,x,ok\n", "edges with a note", {"format": "paths"}, 8),
         ("cat\ndog\n", "no tree in it", {"format": "paths"}, 2),
         (
             "R,A\nR,B\nA,x\nB,x\n",
@@ -193,6 +194,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(write, content, mess
         ("id,parent_id,leaf_class_id\n1,,\n2,1,0\n3,1,2\n", "no row has 1"),
         ("order,family\nA,B,C\nA,D\n", "line 2 has 3 cells"),
         ('order,family\nA,"B\nA,C\nA,D\n', "line 2 opens a quote"),
+        ("".join(f"{uuid.UUID(int=n)};m;o;f;g;s{n};common;ok\n" for n in range(3)), "line 1 has 8 cells"),
         ("order,family\n", "no rows below the header"),
         ("\n,,\n", "empty"),
         ("o\0r\0", "not UTF-8"),

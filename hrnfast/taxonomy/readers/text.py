@@ -29,7 +29,8 @@ def read_text(path: Path, options: Options) -> Draft:
         return read_headed(table.without_title().under_header(0), options)
     if (
         options.format is None
-        and table.width in (6, 7)
+        and options.parent is None
+        and table.width >= 6
         and _UUID.fullmatch(table.rows[len(table.rows) // 2][0])
     ):
         return _read_speciesnet(table.without_title())
@@ -102,6 +103,13 @@ def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
         edges = [(row[0], name) for row in rows for name in row[1:] or [""]]
         lines = [line for row, line in zip(rows, table.lines) for _ in row[1:] or [""]]
         return read_edges(edges, lines, options.multiple_parents, "line")
+    inner = {row[1] for row in rows if len(row) > 1 and row[1] != row[0]} & set(heads)
+    if layout is None and not options.ranks and 2 * len(inner) >= len(set(heads)):
+        raise ValueError(
+            f"two readings fit: {min(inner)!r} stands in both of the first two columns, so the rows may be "
+            "edges with a note each. If so, add a header such as parent,child,note; if they are paths, "
+            "pass format='paths' (--format paths)"
+        )
     if layout == "paths" or options.ranks or table.recurs(rows[0][0]) or len(rows[0]) < widest:
         table, titled = _without_comments(whole)  # here a lone name may be a top-level leaf
         table = table.below(title_length(table.rows, table.lines) if titled else 0)

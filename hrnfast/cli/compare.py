@@ -2,21 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
-
-from hrnfast.cli.evaluate import _print_table
-
-SET_COLUMNS = (
-    "class_precision",
-    "class_recall",
-    "class_f1",
-    "overall_precision",
-    "overall_recall",
-    "overall_f1",
-    "map",
-)
 
 
 def compare(
@@ -55,28 +43,12 @@ def compare(
     names = [name.strip() for listed in models or [] for name in listed.split(",")]
     settings.update(models=names, pretrained=settings.pop("weights") or pretrained)
 
+    from hrnfast.report import tables
     from hrnfast.training.compare import compare as run
 
     results = run(**settings)
     if as_json:
         print(json.dumps(results))
         return
-    rows = {name: _cells(figures) for name, figures in results.items()}
-    _print_table(
-        [
-            ["model", *(title for title, _ in rows["flat"])],
-            *([name, *(text for _, text in cells)] for name, cells in rows.items()),
-        ]
-    )
+    print(tables.aligned(tables.by_model(results)))
     print(f"Judged on {results['flat']['count']:,} samples that no model was trained on.")
-
-
-def _cells(figures: dict[str, Any]) -> list[tuple[str, str]]:
-    from hrnfast.report.tables import OVERALL, _text
-
-    if "map" in figures:
-        values = [(OVERALL[key], figures[key]) for key in SET_COLUMNS]
-    else:
-        values = [(rank, figures["accuracy"][rank]) for rank, count in figures["support"].items() if count]
-    values += [(OVERALL[key], figures[key]) for key in ("exact_match", "auprc")]
-    return [*((title, _text(value)) for title, value in values), ("seconds", f"{figures['seconds']:.1f}")]

@@ -50,15 +50,7 @@ def evaluate(
         print(json.dumps(figures))
         return
     for rows in tables.by_rank(figures), tables.overall(figures):
-        _print_table(rows)
+        print(tables.aligned(rows))
     print(*tables.notes(figures), sep="\n")
     if report:
         print(f"Wrote {report}")
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    """Plain columns: a figure is never cut to fit the terminal, and a name is never read as markup."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for name, *values in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, values, widths[1:]), sep="  ")
-    print()

@@ -33,10 +33,18 @@ OVERALL = {
     "overall_f1": "O-F1",
     "map": "mAP",
 }
+SET_COLUMNS = [key for key in OVERALL if key.startswith(("class_", "overall_", "map"))]
 
 
 def _text(value: float | None) -> str:
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """Plain columns: a figure is never cut to fit the terminal, and a name is never read as markup."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    padded = ([name.ljust(widths[0]), *map(str.rjust, values, widths[1:])] for name, *values in rows)
+    return "".join("  ".join(row) + "\n" for row in padded)
 
 
 def by_rank(figures: Figures) -> list[list[str]]:
@@ -62,6 +70,18 @@ def overall(figures: Figures) -> list[list[str]]:
         [title, *(_text(each.get(key)) for each in flat)] for key, title in OVERALL.items() if key in flat[0]
     ]
     return [["figure", *sources], *rows]
+
+
+def by_model(results: Mapping[str, Figures]) -> list[list[str]]:
+    """A header, and a row for each model of a comparison."""
+    first = next(iter(results.values()))
+    ranks = [] if "map" in first else [rank for rank, support in first["support"].items() if support]
+    keys = [*(SET_COLUMNS if "map" in first else ()), "exact_match", "auprc"]
+    rows = [["model", *ranks, *(OVERALL[key] for key in keys), "seconds"]]
+    for name, figures in results.items():
+        values = [*(figures["accuracy"][rank] for rank in ranks), *(figures[key] for key in keys)]
+        rows.append([name, *map(_text, values), f"{figures['seconds']:.1f}"])
+    return rows
 
 
 def notes(figures: Figures) -> list[str]:

@@ -8,9 +8,9 @@ import torch
 from bench import methods_tabular
 from bench.trees import tree
 from hrnfast import Taxonomy
+from hrnfast.metrics.membership import membership
 from hrnfast.models.methods.beam import beam_search
 from hrnfast.models.methods.c_hmcnn import max_constraint_loss
-from hrnfast.models.methods.levels import membership
 from hrnfast.models.methods.routing import route, squash
 from hrnfast.training import Examples, train
 from tests.methods import direct

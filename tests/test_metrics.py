@@ -8,6 +8,7 @@ from sklearn import metrics as sklearn
 
 from hrnfast import Taxonomy, decode, marginals
 from hrnfast.metrics import AveragePrecision, LabelSetMetrics, TreeMetrics, best_per_rank, ranking, score
+from hrnfast.metrics.membership import mask_of, nodes_of
 
 RANKS = ("order", "family", "species")
 SMALL = Taxonomy.from_paths(
@@ -316,3 +317,9 @@ def test_the_gpu_gives_the_same_figures():
     for metrics in both:
         metrics.update(scores > 2, target, scores.sigmoid())
     assert flat(both[1].compute()) == approx(flat(both[0].compute()), abs=1e-4)
+
+
+def test_masks_and_padded_nodes_are_inverses():
+    nodes = torch.tensor([[0, 3], [-1, -1], [2, -1]])
+    assert nodes_of(mask_of(nodes, 4)).equal(nodes)
+    assert nodes_of(torch.zeros(2, 4, dtype=torch.bool)).tolist() == [[-1], [-1]]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hrnfast.metrics.counts import harmonic_mean, macro, macro_by_rank, pooled, ratio
+from hrnfast.metrics.membership import mask_of, membership, nodes_of
 from hrnfast.metrics.ranking import UNKNOWN, AveragePrecision, MeanAveragePrecision
-from hrnfast.ops import path_sum, subtree_max
+from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.relations import Relations
 
 if TYPE_CHECKING:
@@ -57,10 +58,11 @@ class LabelSetMetrics:
         chosen, scores = chosen.to(labelled.device), None if scores is None else scores.to(labelled.device)
         if not (kept := labelled.any(1)).all():
             return self.update(chosen[kept], labelled[kept], None if scores is None else scores[kept])
-        truth, closed = self._with_ancestors(labelled), self._with_ancestors(chosen)
+        truth, settled = membership(nodes_of(labelled), self.taxonomy, self.complete)
+        closed = subtree_max(chosen.float(), self.taxonomy.plan) > 0
         # Sets are small beside the tree, so they are counted from their members and not from the masks.
         labels, added = truth.nonzero(as_tuple=True), (closed ^ chosen).nonzero()[:, 0]
-        unknown = None if self.complete else self._below_coarse_labels(truth, *labels)
+        unknown = None if settled.all() else ~settled
         if scores is not None:
             self._pooled_ranking.update(scores, labels, unknown)
             known_scores = scores if unknown is None else scores.masked_fill(unknown, UNKNOWN)
@@ -88,18 +90,7 @@ class LabelSetMetrics:
         if target.dtype == torch.bool:
             return target.to(self.taxonomy.device)
         nodes = self._tree.checked(target, "target")
-        mask = nodes.new_zeros(len(nodes), self._tree.size + 1, dtype=torch.bool)
-        return mask.scatter_(1, (nodes[:, None] if nodes.dim() == 1 else nodes) + 1, True)[:, 1:]
-
-    def _with_ancestors(self, mask: Tensor) -> Tensor:
-        return subtree_max(mask.float(), self.taxonomy.plan) > 0
-
-    def _below_coarse_labels(self, truth: Tensor, rows: Tensor, nodes: Tensor) -> Tensor | None:
-        ends = torch.nn.functional.pad(truth, (0, 1))
-        ends[rows, self._tree.parents[nodes]] = False
-        if self._tree.is_leaf[nodes[ends[rows, nodes]]].all():
-            return None
-        return (path_sum(ends[:, :-1].float(), self.taxonomy.plan) > 0) & ~truth
+        return mask_of(nodes[..., None], self._tree.size)
 
     def _ranks_of(self, count: int, rows: Tensor, nodes: Tensor) -> Tensor:
         """bool [count, R]: the ranks at which each row has a node."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from hrnfast.decoding import Prediction
 from hrnfast.metrics import LabelSetMetrics, TreeMetrics, best_per_rank
+from hrnfast.metrics.membership import nodes_of
 from hrnfast.probabilities import marginals
 from hrnfast.report.findings import Findings
 
@@ -79,7 +79,6 @@ class SetJudge(Judge):
             raise ValueError("this run predicts sets of labels, which take no threshold or allow")
 
     def update(self, inputs: Tensor, labels: Tensor, names: Sequence[Path | str]) -> None:
-        nodes = torch.arange(len(self.taxonomy), device=labels.device)
         if self.model is None or self.decodes:
             prediction, scores = self.decode(self.predictor.scores(inputs))
             chosen = self.metrics.as_mask(prediction.path)
@@ -87,8 +86,7 @@ class SetJudge(Judge):
             chosen, scores = self.model.label_set(self.predictor.features(inputs))  # type: ignore[operator]
         differences = self.metrics.update(chosen, labels, scores)
         if self.findings:
-            answers = nodes.where(chosen, -1).topk(int(chosen.sum(1).max())).values
-            self.findings.keep_worst(names, differences, scores.amax(1), labels, answers)
+            self.findings.keep_worst(names, differences, scores.amax(1), labels, nodes_of(chosen))
 
     def compute(self) -> dict[str, Any]:
         return self.metrics.compute() | (self.settings() if self.decodes else dict.fromkeys(self.settings()))

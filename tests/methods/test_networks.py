@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy, carry, marginals
+from hrnfast.metrics.membership import membership
 from hrnfast.models import method_class
 from hrnfast.models.methods import METHODS, c_hmcnn
 from hrnfast.models.methods.b_cnn import level_weights
 from hrnfast.models.methods.c_hmcnn import max_constraint_loss
-from hrnfast.models.methods.levels import Levels, membership
+from hrnfast.models.methods.levels import Levels
 from hrnfast.models.methods.per_node import Impute
 from tests.methods import direct
 

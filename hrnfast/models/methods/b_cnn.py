@@ -7,9 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Schedule
 from hrnfast.models.methods.convolutions import Blocks
-from hrnfast.models.methods.levels import Levels, membership
+from hrnfast.models.methods.levels import Levels
 from hrnfast.models.methods.per_node import PerNode
 from hrnfast.taxonomy.tree import Taxonomy
 

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
-from hrnfast.models.methods.levels import lineages, membership, rows_of
+from hrnfast.models.methods.levels import lineages, rows_of
 from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes
 from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Method, Schedule
 from hrnfast.models.methods.capsules import (
     RECONSTRUCTION,
@@ -15,7 +16,6 @@ from hrnfast.models.methods.capsules import (
     margins,
     squared_error,
 )
-from hrnfast.models.methods.levels import membership
 from hrnfast.models.methods.per_node import check_sizes, logit
 from hrnfast.taxonomy.tree import Taxonomy
 

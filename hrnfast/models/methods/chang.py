@@ -5,8 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
-from hrnfast.models.methods.levels import Levels, membership
+from hrnfast.models.methods.levels import Levels
 from hrnfast.models.methods.per_node import FEWEST_STEPS, PerNode, check_sizes
 from hrnfast.taxonomy.tree import Taxonomy
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import mask_of
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.beam import Paths, beam_search
 from hrnfast.models.methods.label_rnn import LabelRNN
-from hrnfast.models.methods.levels import lineages, mask_of
+from hrnfast.models.methods.levels import lineages
 from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes, logit
 from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy

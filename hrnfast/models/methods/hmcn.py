@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
-from hrnfast.models.methods.levels import Levels, membership, rows_of
+from hrnfast.models.methods.levels import Levels, rows_of
 from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes, logit
 from hrnfast.taxonomy.tree import Taxonomy
 

@@ -6,38 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hrnfast.ops import path_sum, subtree_sum
 from hrnfast.taxonomy.relations import Relations
 from hrnfast.taxonomy.tree import Taxonomy
-
-
-def mask_of(nodes: Tensor, count: int) -> Tensor:
-    """bool [B, count]: true at each row's `nodes` [B, ...]. -1 is padding."""
-    mask = torch.zeros(len(nodes), count + 1, dtype=torch.bool, device=nodes.device)
-    return mask.scatter_(1, nodes.flatten(1) + 1, True)[:, 1:]
 
 
 def lineages(target: Tensor, taxonomy: Taxonomy) -> Tensor:
     """[B, K, D]: from each label of `target`, [B] or [B, K], up to the top, then -1. Negative is no label."""
     return Relations(taxonomy).lineages(target[..., None].flatten(1).clamp_min(-1))
-
-
-def membership(target: Tensor, taxonomy: Taxonomy, complete: bool = False) -> tuple[Tensor, Tensor]:
-    """Two bool [B, N]: whether a row belongs to each node, and whether its labels settle that.
-
-    What lies below a coarse label is unsettled, and so is all of a row with no label, unless the labels are
-    `complete`: then whatever is not labelled is absent.
-    """
-    labels = target[..., None].flatten(1)
-    labelled = (any_label := labels.amax(1, keepdim=True)) >= 0
-    labels = labels.where(labels >= 0, any_label.clamp_min(0))
-    marks = torch.zeros(len(labels), len(taxonomy), device=labels.device)
-    below = subtree_sum(marks.scatter_(1, labels, labelled.float().expand_as(labels)), taxonomy.plan)
-    member = below.bool()
-    if complete:
-        return member, torch.ones_like(member)
-    finest = marks.scatter_(1, labels, (below.gather(1, labels) == 1).float())
-    return member, (member | ~path_sum(finest, taxonomy.plan).bool()) & labelled
 
 
 def rows_of(layer: str, nodes: Tensor) -> dict[str, Tensor]:

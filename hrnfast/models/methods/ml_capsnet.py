@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Schedule
 from hrnfast.models.methods.capsules import (
     RECONSTRUCTION,
@@ -16,7 +17,7 @@ from hrnfast.models.methods.capsules import (
     squared_error,
 )
 from hrnfast.models.methods.convolutions import Blocks
-from hrnfast.models.methods.levels import Levels, membership
+from hrnfast.models.methods.levels import Levels
 from hrnfast.models.methods.per_node import PerNode, logit
 from hrnfast.taxonomy.tree import Taxonomy
 

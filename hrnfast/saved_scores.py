@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.decoding import Prediction, TopK, check_decoding, decode, topk
+from hrnfast.ops.checks import check_kind
 from hrnfast.probabilities import marginals
 from hrnfast.taxonomy.relations import Relations
 from hrnfast.taxonomy.tree import Taxonomy
@@ -41,11 +42,17 @@ class SavedScores:
             )
 
     def check_fit(self, taxonomy: Taxonomy, kind: str) -> None:
+        check_kind(kind)
         if kind == "flat" and self.width != (classes := len(taxonomy.classes)):
             cure = "name each column's label with --classes"
             raise ValueError(
                 f"{self.path} has {self.width:,} columns, but the taxonomy has {classes:,} classes: "
                 + (f"{cure}, or pass --kind for one score a node" if self.width == len(taxonomy) else cure)
+            )
+        if kind != "flat" and self.width != len(taxonomy):
+            raise ValueError(
+                f"{self.path} has {self.width:,} columns, but --kind {kind} needs one for each of the "
+                f"{len(taxonomy):,} nodes; for one score a class, pass --kind flat"
             )
         if kind != "flat" and self.probabilities:
             raise ValueError(f"{self.path} holds probabilities, but --kind {kind} needs logits")

@@ -59,3 +59,5 @@ def decode(
             broken += int(prediction.confidence.isnan().sum())
     if broken:
         print(f"note: {broken:,} of {done:,} rows hold NaN or infinity and have no answer", file=sys.stderr)
+    if output is not None:
+        print(f"wrote {done:,} rows to {output}", file=sys.stderr)

@@ -130,13 +130,21 @@ def convert(
 
 
 @app.command()
-def diff(old: File, new: File, renames: Renames = None) -> None:
+def diff(
+    old: File,
+    new: File,
+    renames: Renames = None,
+    ranks: Ranks = None,
+    format: Format = None,
+    parent: Parent = None,
+    multiple_parents: MultipleParents = None,
+) -> None:
     """List the new, moved, renamed and removed nodes of a release, as CSV."""
-    from hrnfast.taxonomy import Taxonomy
     from hrnfast.taxonomy.changes import compare
     from hrnfast.taxonomy.output import csv_writer
 
-    changes = compare(Taxonomy.load(old), Taxonomy.load(new), renames or ())
+    before, after = (reading(file, format, ranks, parent, multiple_parents).taxonomy for file in (old, new))
+    changes = compare(before, after, renames or ())
     with csv_writer(None, changes.header) as write:
         write(changes.rows())
     print(changes, file=sys.stderr)
@@ -148,12 +156,16 @@ def carry(
     new: File,
     output: Annotated[Path, Option("--output", "-o", help="The folder of the new run.")],
     renames: Renames = None,
+    ranks: Ranks = None,
+    format: Format = None,
+    parent: Parent = None,
+    multiple_parents: MultipleParents = None,
 ) -> None:
     """Move a trained run to a new release of its taxonomy. Nodes that stay keep their weights."""
-    from hrnfast.taxonomy import Taxonomy
     from hrnfast.training.carry import CHANGES, carry_run
 
-    print(f"{carry_run(run, Taxonomy.load(new), output, renames or ())}; listed in {output / CHANGES}")
+    tree = reading(new, format, ranks, parent, multiple_parents).taxonomy
+    print(f"{carry_run(run, tree, output, renames or ())}; listed in {output / CHANGES}")
 
 
 app.command()(learn)

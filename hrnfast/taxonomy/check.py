@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 
 from hrnfast.taxonomy.label_rows import read_label_rows
+from hrnfast.taxonomy.lookup import SEPARATOR
 from hrnfast.taxonomy.readers import Source
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS
 from hrnfast.taxonomy.table import blaming
@@ -33,7 +34,10 @@ class Check:
             v for v, parent in enumerate(self.parents) if parent < 0 or self.names[parent] != self.names[v]
         )
         for group in _repeats(nodes, self.names.__getitem__):
-            places = " and ".join(f"{self._under(node)}{self._line(node)}" for node in group[:8])
+            under = [self._under(node) for node in group[:8]]
+            if len(set(under)) < len(under):  # the parents are namesakes too
+                under = [self._under(node, whole=True) for node in group[:8]]
+            places = " and ".join(f"{place}{self._line(node)}" for place, node in zip(under, group))
             more = f" and {len(group) - 8:,} more" if len(group) > 8 else ""
             yield f"{self.names[group[0]]!r} stands {places}{more}"
 
@@ -85,8 +89,10 @@ class Check:
     def _named(self, node: int) -> str:
         return f"{self.names[node]!r}{self._line(node)}"
 
-    def _under(self, node: int) -> str:
-        return f"under {self.names[self.parents[node]]!r}" if self.parents[node] >= 0 else "at the top level"
+    def _under(self, node: int, whole: bool = False) -> str:
+        if (parent := self.parents[node]) < 0:
+            return "at the top level"
+        return f"under {SEPARATOR.join(self.taxonomy.path(parent)) if whole else self.names[parent]!r}"
 
 
 def missing_labels(path: str | os.PathLike[str], taxonomy: Taxonomy, limit: int) -> Iterator[str]:

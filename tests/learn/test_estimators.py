@@ -282,3 +282,9 @@ def test_load_refuses_what_it_cannot_rely_on(families, tmp_path, monkeypatch):
     refused("do not exist")
     TreeClassifier(estimator=Recorder()).fit(x, y).save(path)
     refused("Untrusted")
+
+
+@pytest.mark.filterwarnings("error:The number of unique classes")
+def test_many_classes_with_few_samples_are_no_regression():
+    labels = np.arange(40) % 30
+    assert len(TreeClassifier().fit(np.random.default_rng(0).normal(size=(40, 5)), labels).classes_) == 30

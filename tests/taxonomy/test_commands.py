@@ -87,6 +87,7 @@ def test_decode_in_batches_with_a_broken_row(decode, monkeypatch, options):
             (),
             "4 columns, but the taxonomy has 3 classes: name each column's label with --classes",
         ),
+        (np.log(SHARES), ("--kind", "hrn"), "needs one for each of the 6 nodes"),
         (np.log(SHARES), ("--probabilities",), "row 0 of"),
         (np.full((20, 3), 0.9), (), "do not sum to 1"),
         (np.array([{}, {}, {}]), (), "not one array of numbers"),
@@ -175,6 +176,21 @@ def test_check_reads_an_edge_list_that_load_refuses(command, write):
     out = command("taxonomy", "check", write("Aves,Corvidae\nAves,B\nCorvidae,x\nB,x\nCorvida,y\n")).out
     assert "'x' has several parents, 'Corvidae' (line 3) and 'B' (line 4)" in out
     assert "'Corvidae' (line 1) and 'Corvida' (line 5)" in out
+
+
+def test_check_tells_namesake_parents_apart(command, write):
+    out = command("taxonomy", "check", write("order,family,genus\nO1,F,x\nO2,F,x\n")).out
+    assert "'x' stands under 'O1 > F' (line 2) and under 'O2 > F' (line 3)" in out
+
+
+def test_diff_takes_the_option_that_its_error_names(command, write):
+    old, new = (
+        write(f"genus,species,folder\nG,s,001\n{more}", f"{len(more)}.csv") for more in ("", "G,t,002")
+    )
+    assert "--ranks" in command("taxonomy", "diff", old, new).err
+    assert command("taxonomy", "diff", old, new, "--ranks", "genus,species").out.splitlines()[1:] == [
+        "new,,G > t"
+    ]
 
 
 def test_check_finds_the_misfiled_gull(command, data):

@@ -1,5 +1,6 @@
 """What the two estimators share: training the nodes, descending them, saving and loading."""
 
+import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -38,7 +39,9 @@ def as_array(values: Any) -> Any:
 def encode(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Checked float32 features, the sorted classes, and each row's position among them."""
     features, labels = validate_data(estimator, as_array(X), as_array(y), dtype=np.float32, order="C")
-    check_classification_targets(labels)
+    with warnings.catch_warnings():  # a few samples a class are usual here, and no sign of a regression
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        check_classification_targets(labels)
     return features, *np.unique(labels, return_inverse=True)
 
 

@@ -78,8 +78,8 @@ def checked_topk(plan: Plan, k: int, rank: str | int | None) -> tuple[int, int]:
     """k, and the rank's position or -1 for the classes."""
     if not isinstance(k, (int, Integral)):
         raise TypeError(f"k must be an integer, not {type(k).__name__}")
-    if k < 1:
-        raise ValueError(f"k must be at least 1, not {k}")
+    if not 1 <= k < 2**31:
+        raise ValueError(f"k must be at least 1 and below 2**31, not {k}")
     return int(k), _rank_position(plan, rank)
 
 
@@ -102,7 +102,8 @@ class Decoder(TreeModule):
         super().__init__(taxonomy)
         check_kind(kind)
         check_decoding(threshold, temperature)
-        self.kind, self.threshold, self.temperature = kind, threshold, temperature
+        self.kind, self.temperature = kind, float(temperature)  # a compiler takes NumPy's floats for tensors
+        self.threshold = None if threshold is None else float(threshold)
 
     def forward(self, scores: Tensor, allow: Tensor | None = None) -> Prediction:
         return decode(scores, self.taxonomy, self.kind, self.threshold, allow, self.temperature)

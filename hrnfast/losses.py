@@ -1,5 +1,7 @@
 """The tree loss: cross-entropy for labels at any depth."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -37,6 +39,8 @@ def tree_loss(
     check_scores(scores, plan, kind)
     check_options(plan, kind, weight, reduction, label_smoothing)
     target = checked_target(target, scores)
+    if not isinstance(ignore_index, int):
+        ignore_index = operator.index(ignore_index)
     if weight is not None:
         weight = weight.detach().to(scores.device, torch.promote_types(scores.dtype, torch.float32))
     return backend_for(scores).loss(
@@ -91,8 +95,8 @@ class TreeLoss(TreeModule):
         super().__init__(taxonomy)
         check_options(taxonomy.plan, kind, weight, reduction, label_smoothing)
         self.register_buffer("weight", weight)
-        self.kind, self.ignore_index = kind, ignore_index
-        self.reduction, self.label_smoothing = reduction, label_smoothing
+        self.kind, self.ignore_index = kind, operator.index(ignore_index)
+        self.reduction, self.label_smoothing = reduction, float(label_smoothing)
 
     def forward(self, scores: Tensor, target: Tensor) -> Tensor:
         options = self.kind, self.weight, self.ignore_index, self.reduction, self.label_smoothing

@@ -6,8 +6,9 @@
 namespace hrnfast::HRN_ISA {
 
 template <class T>
-class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
-  using Base = CpuTile<T, Simd<T>::kLanes>;
+class ManyRows : public CpuTile<ManyRows<T>, T, Simd<T>::kLanes> {
+  using Base = CpuTile<ManyRows<T>, T, Simd<T>::kLanes>;
+  friend Base;
   using Base::call, Base::task, Base::tree;
 
  public:
@@ -82,20 +83,10 @@ class ManyRows : public CpuTile<T, Simd<T>::kLanes> {
       at(array, slot) = change(at(array, slot));
   }
 
-  template <class Step>
-  void up(Channel, Array, Step step) const {
-    for (int32_t level = 0; level < this->shape().levels.end; ++level) run_level(level, step);
-  }
-
-  template <class Step>
-  void down(Array, Step step) const {
-    for (int32_t level = this->shape().levels.end; level--;) run_level(level, step);
-  }
-
   template <class Term>
   typename Base::Sums sum(Term term) const {
     typename Base::Sums sums{};
-    up({}, {}, [&](const auto& f) {
+    this->up({}, {}, [&](const auto& f) {
       const V part = term(f);
       for (int lane = 0; lane < kLanes; ++lane) sums.lane[lane] += part[lane];
     });

@@ -8,8 +8,9 @@
 namespace hrnfast::HRN_ISA {
 
 template <class T>
-class OneRow : public CpuTile<T, 1> {
-  using Base = CpuTile<T, 1>;
+class OneRow : public CpuTile<OneRow<T>, T, 1> {
+  using Base = CpuTile<OneRow<T>, T, 1>;
+  friend Base;
   using Base::call, Base::task, Base::tree;
 
  public:
@@ -40,16 +41,6 @@ class OneRow : public CpuTile<T, 1> {
     share({0, this->shape().slots}, kSlotGrain, [&](int32_t begin, int32_t end) {
       for (; begin < end; begin += kLanes) Math::store(array + begin, change(Math::load(array + begin)));
     });
-  }
-
-  template <class Step>
-  void up(Channel, Array, Step step) const {
-    for (int32_t level = 0; level < this->shape().levels.end; ++level) run_level(level, step);
-  }
-
-  template <class Step>
-  void down(Array, Step step) const {
-    for (int32_t level = this->shape().levels.end; level--;) run_level(level, step);
   }
 
   template <class Term>

@@ -104,7 +104,7 @@ struct Children {
 };
 
 // Slot s of lane l lies at array[s * kRows + l].
-template <class Scalar, int kRows>
+template <class Self, class Scalar, int kRows>
 class CpuTile {
  public:
   using T = Scalar;
@@ -168,6 +168,17 @@ class CpuTile {
   template <class Change>
   void update_root(Array array, Change change) const {
     for (int lane = 0; lane < kRows; ++lane) array[lane] = change(array[lane]);
+  }
+
+  template <class Step>
+  void up(Channel, Array, Step step) const {
+    for (int32_t level = 0; level < shape().levels.end; ++level)
+      static_cast<const Self*>(this)->run_level(level, step);
+  }
+
+  template <class Step>
+  void down(Array, Step step) const {
+    for (int32_t level = shape().levels.end; level--;) static_cast<const Self*>(this)->run_level(level, step);
   }
 
   void publish_root(Array array) { memcpy(roots_, array, sizeof roots_); }

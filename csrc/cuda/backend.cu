@@ -78,22 +78,23 @@ struct Work {
   int32_t room;
 };
 
-// Full blocks that must fit a multiprocessor's registers. The commonest kernels get by on 32 a thread.
+// Two blocks of the commonest kernels must fit a multiprocessor, which holds them to 32 registers a thread,
+// or to 40 where 32 would spill.
+constexpr bool common(Group group) { return group == kForward || group == kPlainLoss; }
+constexpr int most_threads(Group group, bool flat) { return common(group) && flat ? 768 : kMaxThreads; }
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
-template <Group group>
-constexpr int kFullBlocks = group == kForward || group == kPlainLoss ? 2 : 1;
+constexpr int fewest_blocks(Group group) { return common(group) ? 2 : 1; }
 #else
-template <Group group>
-constexpr int kFullBlocks = 1;
+constexpr int fewest_blocks(Group) { return 1; }
 #endif
 
-template <Group group>
-__global__ __launch_bounds__(kMaxThreads, kFullBlocks<group>) void shared_kernel(
+template <Group group, bool kFlat>
+__global__ __launch_bounds__(most_threads(group, kFlat), fewest_blocks(group)) void shared_kernel(
     const __grid_constant__ Work<float> work) {
   extern __shared__ float scratch[];
   CudaTeam team;
   Block<float, CudaTeam> block(team, work.tree, work.call, work.exchange, work.launch, blockIdx.x, scratch);
-  Program(block, work.tree, work.call).run(group);
+  Program(block, work.tree, work.call, kFlat).run(group);
 }
 
 // For float64, and for tiles beyond this GPU's shared memory.
@@ -118,14 +119,20 @@ __global__ void rescale_kernel(Stored* values, int64_t count, const T* factor) {
   const T by = *factor;
   if (by == 1) return;
   for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    values[i] = T(values[i]) * by;
+    if (const T value = values[i]; value != 0)
+      values[i] = value * by;  // an ignored row stays 0, come what may
   }
 }
 
 using SharedKernel = void (*)(Work<float>);
-const SharedKernel kSharedKernels[] = {shared_kernel<kForward>, shared_kernel<kDenseGradient>,
-                                       shared_kernel<kPlainLoss>, shared_kernel<kChoice>,
-                                       shared_kernel<kBare>};
+// By group, and by whether the scores are flat.
+const SharedKernel kSharedKernels[][2] = {
+    {shared_kernel<kForward, false>, shared_kernel<kForward, true>},
+    {shared_kernel<kDenseGradient, false>, shared_kernel<kDenseGradient, true>},
+    {shared_kernel<kPlainLoss, false>, shared_kernel<kPlainLoss, true>},
+    {shared_kernel<kChoice, false>, shared_kernel<kChoice, true>},
+    {shared_kernel<kBare, false>, shared_kernel<kBare, false>},
+};
 
 // cudaFree waits for the device and would break a capture, and a tree may die at any time.
 // So dead tables wait here for the next upload.
@@ -138,7 +145,7 @@ struct DeviceTables {
   TiledTables tree;
   void* memory = nullptr;
   int processors, block_shared, processor_shared;
-  int processor_threads[std::size(kSharedKernels)];
+  int processor_threads[std::size(kSharedKernels)][2];
 
   ~DeviceTables() {
     std::lock_guard lock(retired_mutex);
@@ -146,10 +153,10 @@ struct DeviceTables {
   }
 
   // Enough for the blocks that fit a multiprocessor's shared memory to fill its registers.
-  int threads(Group group, int64_t jobs, int32_t slots) const {
+  int threads(Group group, bool flat, int64_t jobs, int32_t slots) const {
     const int64_t fit = processor_shared / (4 * slots + 2048), offered = (jobs + processors - 1) / processors;
-    const int share = processor_threads[group] / std::clamp<int64_t>(std::min(fit, offered), 1, 32);
-    return std::clamp(std::min(share, slots / 4), kWarp, kMaxThreads) / kWarp * kWarp;
+    const int share = processor_threads[group][flat] / std::clamp<int64_t>(std::min(fit, offered), 1, 32);
+    return std::clamp(std::min(share, slots / 4), kWarp, most_threads(group, flat)) / kWarp * kWarp;
   }
 };
 
@@ -194,11 +201,13 @@ std::shared_ptr<DeviceTables> upload(const TiledLayout& layout, const Queue& que
   check(cudaDeviceGetAttribute(&result->block_shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device));
   result->block_shared -= 1024;  // for reductions
   for (size_t group = 0; group < std::size(kSharedKernels); ++group) {
-    const SharedKernel kernel = kSharedKernels[group];
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, result->block_shared));
-    int blocks;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, 4 * kWarp, 0));
-    result->processor_threads[group] = blocks * 4 * kWarp;
+    for (bool flat : {false, true}) {
+      const SharedKernel kernel = kSharedKernels[group][flat];
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, result->block_shared));
+      int blocks;
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, 4 * kWarp, 0));
+      result->processor_threads[group][flat] = blocks * 4 * kWarp;
+    }
   }
   return result;
 }
@@ -225,8 +234,10 @@ static int64_t run(const TiledLayout& layout, const DeviceTables& gpu, Call call
     if (!fits(slots)) {
       spilled_kernel<T><<<std::min(work.jobs, spill_blocks), 256, 0, stream>>>(work);
     } else if constexpr (sizeof(T) == 4) {
-      kSharedKernels[group_of(
-          call)]<<<work.jobs, gpu.threads(group_of(call), work.jobs, slots), bytes, stream>>>(work);
+      const Group group = group_of(call);
+      const bool flat = call.kind == Kind::kFlat;
+      kSharedKernels[group][flat]<<<work.jobs, gpu.threads(group, flat, work.jobs, slots), bytes, stream>>>(
+          work);
     }
   }
   if (call.loss) loss_kernel<T, true><<<1, kMaxThreads, 0, stream>>>(work);

@@ -8,6 +8,7 @@ namespace hrnfast {
 template <class T>
 struct ScalarMath {
   static HRN_INLINE T all(T value) { return value; }
+  static HRN_INLINE bool any(bool mask) { return mask; }
   static HRN_INLINE T abs(T x) { return fabs(x); }
 
   static HRN_INLINE T larger(T a, T b) {

@@ -48,7 +48,18 @@ class Program : Steps<Tile> {
 
  public:
   HRN_INLINE Program(Tile& tile, const Tables& tree, const Call& call)
-      : tile(tile), tree(tree), call(call), values(tile.array(0)), sums(tile.array(1)) {}
+      : Program(tile, tree, call, call.kind == Kind::kFlat) {}
+
+  // A caller that knows `flat` when it is compiled gets code for that case alone.
+  HRN_INLINE Program(Tile& tile, const Tables& tree, const Call& call, bool flat)
+      : tile(tile),
+        tree(tree),
+        call(call),
+        kind(flat                      ? Kind::kFlat
+             : call.kind == Kind::kHrn ? Kind::kHrn
+                                       : Kind::kConditional),
+        values(tile.array(0)),
+        sums(tile.array(1)) {}
 
   HRN_INLINE void run(Group group) {
     if (group == kForward) marginals();
@@ -61,7 +72,7 @@ class Program : Steps<Tile> {
  private:
   using Array = typename S::Array;
 
-  HRN_INLINE bool flat() const { return call.kind == Kind::kFlat; }
+  HRN_INLINE bool flat() const { return kind == Kind::kFlat; }
 
   // A fill shows after the next load or sync.
   HRN_INLINE void fill_extras(Array array, T relay, T stop, T spare) {
@@ -81,15 +92,42 @@ class Program : Steps<Tile> {
     });
   }
 
-  HRN_INLINE void load_scores() {
+  HRN_INLINE void load_scores(V shift) {
     if (flat()) {
       tile.fill(values, tile.shape().orphans, -kInf<T>);
     } else {  // a conditional stop gets weight only when no child has any
-      fill_extras(values, 0, call.kind == Kind::kHrn ? 0 : kLowest<T>, -kInf<T>);
+      fill_extras(values, 0, kind == Kind::kHrn ? 0 : kLowest<T>, -kInf<T>);
     }
     const T scale = T(1 / call.temperature);
-    tile.load(values, call.scores, flat(), [=](V, V x) { return x * scale; });
+    tile.load(values, call.scores, flat(), [=](V, V x) { return x * scale - shift; });
     if (flat() && call.allow.data) ban(-kInf<T>);
+  }
+
+  // Loads the scores and runs `up`, which leaves a flat row's log total at the root. Far from 0, logs of sums
+  // lose their last digits, so such a row starts again with that total taken off. Tiles cannot do that.
+  template <class Up>
+  HRN_INLINE void load_and(Up up) {
+    load_scores(all(0));
+    up();
+    if (!flat() || tree.tile_count > 1) return;
+    tile.publish_root(values);
+    const V shift = tile.per_row([&](int64_t row) {
+      const T total = tile.root(row);
+      return fabs(total) > 64 && fabs(total) < kInf<T> ? total : 0;
+    });
+    if (!Math::any(shift != all(0))) return;
+    load_scores(shift);
+    up();
+  }
+
+  // The root's log q is 0, or NaN for a row that holds NaN or +inf.
+  HRN_INLINE void settle_root() {
+    tile.update_root(values, [](T total) { return total == total ? 0 : total; });
+  }
+
+  HRN_INLINE void load_log_q() {
+    load_and([&] { S::normalise(tile, values, kind); });
+    settle_root();
   }
 
   HRN_INLINE void store(Array array) {
@@ -115,8 +153,7 @@ class Program : Steps<Tile> {
   }
 
   HRN_INLINE void marginals() {
-    load_scores();
-    S::normalise(tile, values, call.kind);
+    load_log_q();
     if (!tile.reaches(kFirstDown)) return;
     if (call.op == Op::kLogMarginals) {
       S::add_down(tile, values);
@@ -141,8 +178,7 @@ class Program : Steps<Tile> {
   HRN_INLINE void loss() {
     const auto at = tile.position([&](int64_t row) { return Label<T>(tree, call, row).position(tree); });
     const auto on_path = tile.trail([&](int64_t row, auto visit) { walk(Label<T>(tree, call, row), visit); });
-    load_scores();
-    S::normalise(tile, values, call.kind);
+    load_log_q();
     if (tile.emits(kFirstUp)) {
       report_loss([&](int lane, int64_t row, const Label<T>& label) {
         double surprise = 0;
@@ -151,7 +187,7 @@ class Program : Steps<Tile> {
       });
     }
     if (!call.out.data || !tile.reaches(kFirstDown)) return;
-    if (call.kind == Kind::kConditional) {
+    if (kind == Kind::kConditional) {
       S::multiply_down(tile, values, [=](const auto& f, V mass) {
         return f.has(kReal) ? mass * 0 + (f.above(at) ? all(1) : all(0)) : mass;
       });
@@ -170,8 +206,7 @@ class Program : Steps<Tile> {
   // The gradient of sum(g * log marginals), for a g that comes from upstream or from label smoothing.
   HRN_INLINE void dense_gradient() {
     const bool smoothed = call.op == Op::kLoss;
-    load_scores();
-    S::normalise(tile, values, call.kind);
+    load_log_q();
     fill_extras(sums, 0, 0, 0);
     const T unit = smoothed ? T(-call.smoothing / tree.columns) : 1;
     const Matrix counts{const_cast<float*>(tree.class_count), 0, Dtype::kFloat32};
@@ -203,16 +238,18 @@ class Program : Steps<Tile> {
       report_loss([&](int lane, int64_t, const Label<T>&) { return parts.lane[lane]; });
     }
     if (!call.out.data || !tile.reaches(kFirstDown)) return;
-    S::gradient_down(tile, values, sums, call.kind);
+    S::gradient_down(tile, values, sums, kind);
     store_gradient(
         tile.per_row([&](int64_t row) { return smoothed ? Label<T>(tree, call, row).scale(call, row) : 1; }));
   }
 
   // Scores -> the log weight of each subtree, and of the whole row at the root. False if the launch is over.
   HRN_INLINE bool weigh() {
-    const bool conditional = call.kind == Kind::kConditional, masked = call.allow.data && !flat();
-    load_scores();
-    if (conditional) S::template normalise<Kind::kConditional>(tile, values);
+    const bool conditional = kind == Kind::kConditional, masked = call.allow.data && !flat();
+    load_and([&] {
+      if (flat()) S::column_mass_up(tile, values);
+    });
+    if (conditional) S::template normalise<Kind::kConditional>(tile, values), settle_root();
     if (!tile.reaches(kFirstDown)) return false;
     if (!flat()) S::add_down(tile, values, conditional && masked);
     if (!tile.reaches(kSecondUp)) return false;
@@ -220,7 +257,7 @@ class Program : Steps<Tile> {
       tile.update(values, tile.shape().orphans, [](T x) { return x - kInf<T>; });
       ban(kLowest<T>);
     }
-    if (masked || !conditional) S::mass_up(tile, values, call.kind, masked);
+    if (masked || kind == Kind::kHrn) S::mass_up(tile, values, masked);
     tile.publish_root(values);
     return true;
   }
@@ -307,6 +344,7 @@ class Program : Steps<Tile> {
   Tile& tile;
   const Tables& tree;
   const Call& call;
+  const Kind kind;
   const Array values, sums;
 };
 

@@ -59,7 +59,7 @@ struct Steps {
   //   hrn          own = 1, U = x + A
   //   flat         own = 0, U = A; the leaves are the columns
   //   conditional  own = 0, U = x
-  // The root ends as 0, or as NaN if the row holds NaN or +inf.
+  // The root ends as its U, or as NaN if the row holds NaN or +inf.
   template <Kind kind>
   static HRN_INLINE void normalise(Tile& tile, Array values) {
     tile.up(kTotalsUp, values, [=](const auto& f) {
@@ -72,7 +72,6 @@ struct Steps {
       f.set_entry(values, kind == Kind::kConditional ? (f.has(kReal) ? score + a.log_sum * 0 : below)
                                                      : score + below);
     });
-    tile.update_root(values, [](T total) { return total == total ? 0 : total; });
   }
 
   static HRN_INLINE void normalise(Tile& tile, Array values, Kind kind) {
@@ -158,17 +157,19 @@ struct Steps {
 
   // Log weights of ending -> log weights of whole subtrees. Leaves keep their values, so ties stay exact.
   // With `masked`, -inf means banned, and a path may not end above banned leaves alone.
-  static HRN_INLINE void mass_up(Tile& tile, Array values, Kind kind, bool masked) {
-    if (kind == Kind::kFlat) {
-      return tile.up(kMassUp, values, [=](const auto& f) {
-        const Total a = log_total<false>(f, logs(f, values), [](V peak) { return peak; });
-        f.set_entry(values, a.peak + a.log_sum);
-      });
-    }
+  static HRN_INLINE void mass_up(Tile& tile, Array values, bool masked) {
     tile.up(kMassUp, values, [=](const auto& f) {
       const V own = f.has(kOwn) ? f.entry(values) : all(-kInf<T>);
       const Total a = log_total<true>(
           f, logs(f, values), [&](V peak) { return masked ? (peak > all(-kInf<T>) ? own : peak) : own; });
+      f.set_entry(values, a.peak + a.log_sum);
+    });
+  }
+
+  // The same where paths end at the leaves alone.
+  static HRN_INLINE void column_mass_up(Tile& tile, Array values) {
+    tile.up(kMassUp, values, [=](const auto& f) {
+      const Total a = log_total<false>(f, logs(f, values), [](V peak) { return peak; });
       f.set_entry(values, a.peak + a.log_sum);
     });
   }

@@ -28,8 +28,12 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _rows(tensor: Rows) -> Rows:
-    """The CPU reads any strides. The GPU needs each row in one piece."""
-    return tensor if tensor is None or tensor.is_cpu or tensor.stride(-1) == 1 else tensor.contiguous()
+    """The CPU reads any strides; the GPU needs each row in one piece. Lazy tensors get their values."""
+    if tensor is None:
+        return tensor
+    if tensor.is_neg() or tensor._is_zerotensor():
+        tensor = tensor.clone()
+    return tensor if tensor.is_cpu or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _matrix(tensor: Tensor | None) -> tuple[int, ...] | None:
@@ -111,15 +115,18 @@ def loss(
     return result, gradient
 
 
-def rescale(gradient: Tensor, factor: Tensor) -> Tensor:
-    """``gradient *= factor``, one factor for all or for each row. A lone 1 costs nothing, and no wait."""
-    if factor.dim():
-        gradient.mul_(factor[:, None])
-    elif not gradient.is_cpu:
+def rescale(gradient: Tensor, factor: Tensor) -> bool:
+    """``gradient *= factor``, which is free for a lone 1. On the CPU there may be a factor for each row.
+
+    False if it did nothing, because an infinite or NaN factor would spoil the zeros of ignored rows.
+    """
+    if not gradient.is_cpu:  # its kernel spares the zeros, since looking at the factor would cost a wait
         extension.rescale((*_stream(gradient), 0, 0), _matrix(gradient), gradient.numel(), factor.data_ptr())
-    elif factor.item() != 1:
-        gradient.mul_(factor)
-    return gradient
+    elif factor.dim() or factor.item() != 1:
+        if not factor.isfinite().all():
+            return False
+        gradient.mul_(factor[..., None])
+    return True
 
 
 def choice_outputs(scores: Tensor, *shape: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
-from torch._C._functorch import is_legacy_batchedtensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
@@ -29,14 +29,23 @@ def _kernels(tensor: Tensor) -> Any:
 
 
 def _beyond_kernels(upstream: Tensor) -> bool:
-    """Whether this backward pass will be differentiated itself, or is batched."""
-    return not is_dynamo_compiling() and (torch.is_grad_enabled() or is_legacy_batchedtensor(upstream))
+    """Whether this backward pass will be differentiated itself, or its input has no memory of its own."""
+    if is_dynamo_compiling():
+        return False
+    batched = is_batchedtensor(upstream) or is_legacy_batchedtensor(upstream)
+    return torch.is_grad_enabled() or batched or upstream._is_zerotensor()
 
 
 def _plain_gradient(forward: Callable[[Tensor], Tensor], scores: Tensor, upstream: Tensor) -> Tensor:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
+        scores = scores.view_as(scores)  # or the hooks on the scores would run here, and again after us
         return torch.autograd.grad(forward(scores), scores, upstream, create_graph=create_graph)[0]
+
+
+def _lacks_gradient(kind: str, allow: Tensor | None) -> bool:
+    """The one case for which the kernels have no backward pass."""
+    return allow is not None and kind != "flat"
 
 
 def _mask(allow: Tensor | None, plan: Plan, kind: str) -> Tensor | None:
@@ -99,7 +108,7 @@ class _Marginals(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (scores, allow, result), (plan, kind, log) = ctx.saved_tensors, ctx.options
-        if _beyond_kernels(upstream):
+        if _beyond_kernels(upstream) or _lacks_gradient(kind, allow):
             gradient = _plain_gradient(lambda x: plain.marginals(x, plan, kind, allow, log), scores, upstream)
         else:
             op = launchers.LOG_MARGINALS_BACKWARD if log else launchers.MARGINALS_BACKWARD
@@ -111,7 +120,7 @@ class _Marginals(torch.autograd.Function):
 def marginals(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, log: bool) -> Tensor:
     if not (scores.requires_grad and torch.is_grad_enabled()):
         return _marginals(scores, plan, kind, allow, log)
-    if allow is not None and kind != "flat":  # the kernels have no gradient for this one
+    if _lacks_gradient(kind, allow) and _kernels(scores) is library:  # a tracer cannot nest autograd
         return plain.marginals(scores, plan, kind, allow, log)
     return _Marginals.apply(scores, plan, kind, allow, log)
 
@@ -127,6 +136,7 @@ class _Loss(torch.autograd.Function):
         # place, and in float16 it would underflow before a GradScaler's factor arrives.
         kernels = _kernels(scores)
         early = kernels is launchers and scores.dtype is not torch.float16
+        early = early and (scores.is_cpu or options[3] != "none")
         result, gradient = kernels.loss(scores, target, weight, *_numbered(*options), early)
         ctx.options, ctx.gradient = options, gradient if early else None
         ctx.save_for_backward(scores, target, weight)
@@ -141,8 +151,8 @@ class _Loss(torch.autograd.Function):
             gradient = _plain_gradient(
                 lambda x: plain.loss(x, target, plan, kind, weight, *rest), scores, upstream
             )
-        elif ctx.gradient is not None and kernels is launchers:
-            gradient, ctx.gradient = launchers.rescale(ctx.gradient, upstream), None
+        elif ctx.gradient is not None and kernels is launchers and launchers.rescale(ctx.gradient, upstream):
+            gradient, ctx.gradient = ctx.gradient, None
         else:
             gradient = kernels.loss(scores, target, weight, *_numbered(*ctx.options), True, upstream)[1]
         return gradient, None, None, None

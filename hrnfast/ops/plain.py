@@ -28,9 +28,9 @@ def _may_end(allow: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
 
 
 def _log_ends(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Log weights of ending at each node, [B, N], shifted to peak at 0, and their row totals, [B, 1].
+    """Log weights of ending at each node, [B, N], and at none, [B, 1], shifted to peak at 0.
 
-    A total is at least 1, so dividing by it is safe, and NaN for a row that holds NaN or +inf.
+    The second is NaN for a row that holds NaN or +inf.
     """
     scores = widen(scores)
     sound = (scores < math.inf).to(scores.dtype).amin(1, keepdim=True) > 0
@@ -48,25 +48,34 @@ def _log_ends(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None) -> tu
         if allow is not None:
             ends = torch.where(_may_end(allow, plan, ends.dtype), ends, -math.inf)
     shift = ends.detach().amax(1, keepdim=True).clamp(min=0 if kind == "hrn" else torch.finfo(ends.dtype).min)
-    ends = ends - shift
-    total = ends.exp().sum(1, keepdim=True)
-    if kind == "hrn":
-        total = total + (-shift).exp()  # "none of these"
-    return ends, torch.where(total == 0, 1, total) * torch.where(sound, 1.0, math.nan)
+    none = -shift if kind == "hrn" else torch.full_like(shift, -math.inf)
+    return ends - shift, torch.where(sound, none, math.nan)
 
 
-def _marginals(ends: Tensor, total: Tensor, plan: Plan) -> Tensor:
-    mass = passes.subtree_reduce(ends.exp(), plan, SUM) / total
-    return mass - (mass.detach() - 1).clamp(min=0)  # rounding may pass 1; a clamp would drop the gradient
+def _total(weights: Tensor, none: Tensor) -> Tensor:
+    """[B, 1], and safe to divide by."""
+    total = weights.sum(1, keepdim=True) + none.exp()
+    return torch.where(total == 0, 1, total)
+
+
+def _top_level(mass: Tensor, plan: Plan) -> Tensor:
+    """Totals are taken from these, so that no marginal passes 1 and a lone root has exactly 1."""
+    return mass.index_select(1, plan.order[: plan.levels[0].size])
+
+
+def _marginals(ends: Tensor, none: Tensor, plan: Plan) -> Tensor:
+    mass = passes.subtree_reduce(ends.exp(), plan, SUM)
+    return mass / _total(_top_level(mass, plan), none)
 
 
 def marginals(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, log: bool) -> Tensor:
     plan = plan.to(scores.device)
-    ends, total = _log_ends(scores, plan, kind, allow)
+    ends, none = _log_ends(scores, plan, kind, allow)
     if not log:
-        return _marginals(ends, total, plan)
+        return _marginals(ends, none, plan)
     mass = passes.subtree_reduce(ends, plan, LOGSUMEXP)
-    return torch.where((mass == -math.inf) & (total == total), -math.inf, mass - total.log())
+    total = passes.logsumexp(torch.cat([_top_level(mass, plan), none], 1))[:, None]
+    return torch.where((mass == -math.inf) & (none == none), -math.inf, mass - total)
 
 
 def loss(
@@ -94,15 +103,15 @@ def loss(
     if smoothing:
         rows = rows + smoothing * weighted(surprise[:, plan.classes], weight[plan.classes]).mean(1)
     rows = torch.where(rows.isinf(), math.inf, rows)  # no gradient from an impossible target
-    rows = torch.where(kept, rows * torch.where(known | ~kept, 1, math.nan), 0)
+    rows = torch.where(kept, rows * torch.where(known | ~kept, 1.0, math.nan), 0)
     if reduction != "mean":
         return rows if reduction == "none" else rows.sum()
     total = row_weight.sum()
     return torch.where(total == 0, 0, rows.sum() / torch.where(total == 0, 1, total))
 
 
-def _answers(node: Tensor, prob: Tensor, found: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
-    sound = total == total
+def _answers(node: Tensor, prob: Tensor, found: Tensor, none: Tensor) -> tuple[Tensor, Tensor]:
+    sound = none == none
     return torch.where(found & sound, node, -1), torch.where(sound, torch.where(found, prob, 0), math.nan)
 
 
@@ -112,8 +121,8 @@ def decode(
     """A threshold of 0 means none."""
     plan = plan.to(scores.device)
     scores = widen(scores.detach())
-    ends, total = _log_ends(scores if temperature == 1 else scores / temperature, plan, kind, allow)
-    mass = _marginals(ends, total, plan)
+    ends, none = _log_ends(scores if temperature == 1 else scores / temperature, plan, kind, allow)
+    mass = _marginals(ends, none, plan)
     if threshold:
         reached = (mass >= threshold) & (mass > 0)
         alone = passes.reduce_groups(reached.to(mass.dtype), plan.families, SUM)[:, 1:] == 0
@@ -123,7 +132,7 @@ def decode(
         keys = ends.index_select(1, plan.class_nodes)
         best = keys.argmax(1, keepdim=True)
         node = plan.class_nodes[best]
-    node, confidence = _answers(node, mass.gather(1, node), keys.gather(1, best) > -math.inf, total)
+    node, confidence = _answers(node, mass.gather(1, node), keys.gather(1, best) > -math.inf, none)
 
     upwards = [node.clamp(min=0)]
     for _ in range(plan.depth - 1):
@@ -148,7 +157,7 @@ def topk(
     """A rank of -1 means the classes."""
     plan = plan.to(scores.device)
     scores = widen(scores.detach())
-    ends, total = _log_ends(scores if temperature == 1 else scores / temperature, plan, kind, allow)
+    ends, none = _log_ends(scores if temperature == 1 else scores / temperature, plan, kind, allow)
     if rank < 0:
         keys = ends.index_select(1, plan.class_nodes)
     else:
@@ -157,11 +166,10 @@ def topk(
     if k > count:
         blank = torch.full_like(keys[:, :1], -math.inf)
         keys = torch.cat([keys, blank.index_select(1, plan.order.new_zeros(k - count))], 1)
-    if (
-        exporting or torch.onnx.is_in_onnx_export()
-    ):  # ONNX's TopK gives ties to the lowest index; torch's does not
+    # ONNX's TopK gives ties to the lowest index; torch's does not.
+    if exporting or torch.onnx.is_in_onnx_export():
         keys, best = keys.topk(k)
     else:
         keys, best = (part[:, :k] for part in keys.sort(dim=1, descending=True, stable=True))
     node = plan.class_nodes[best.clamp(max=count - 1)] if rank < 0 else best
-    return _answers(node, (keys.exp() / total).clamp(max=1), keys > -math.inf, total)
+    return _answers(node, (keys.exp() / _total(ends.exp(), none)).clamp(max=1), keys > -math.inf, none)

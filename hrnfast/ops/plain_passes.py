@@ -68,6 +68,9 @@ def subtree_reduce(values: Tensor, plan: Plan, reduction: Reduction) -> Tensor:
 
 def sibling_log_softmax(scores: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     """Log-softmax within each family, and whether a node has no child above -inf."""
-    total = reduce_groups(scores, plan.families, LOGSUMEXP)
-    childless = total == -math.inf
-    return scores - torch.where(childless, 0, total).index_select(1, plan.parents + 1), childless[:, 1:]
+    family = plan.parents + 1
+    peak = reduce_groups(scores.detach(), plan.families, MAX).clamp(min=torch.finfo(scores.dtype).min)
+    scores = scores - peak.index_select(1, family)  # first, or a huge peak would swallow the log of the sum
+    total = reduce_groups(scores.exp(), plan.families, SUM)
+    childless = total == 0
+    return scores - torch.where(childless, 1, total).log().index_select(1, family), childless[:, 1:]

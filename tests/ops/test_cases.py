@@ -133,6 +133,28 @@ def test_a_loss_scale_reaches_float16_gradients_before_they_round(native):
     close(gradient(loss * 2**15, scores)[0, 1] * 1e5, 2**14 * math.exp(-20) * 1e5, 1e-2)
 
 
+@pytest.mark.parametrize("offset", [1e4, -1e9, torch.finfo(torch.float32).min])
+def test_flat_scores_far_from_zero(device, offset):
+    scores = torch.tensor([[0.0, 1, 2]] * 9, device=device)
+    scores[1:] += offset
+    oracle = Oracle(scores - scores.amax(1, keepdim=True), GENUS, "flat")
+    close(hrnfast.marginals(scores, GENUS, "flat"), oracle.marginals, 1e-6)
+    close(hrnfast.decode(scores, GENUS, "flat", 0.6).prob, oracle.decode(0.6)[3], 1e-6)
+
+
+def test_a_conditional_family_of_huge_scores(device):
+    scores = torch.tensor([[-1e9, -1e9, 0, 0]], device=device)
+    close(hrnfast.marginals(scores, GENUS, "conditional"), [[0.25, 0.25, 0.5, 0.5]])
+
+
+@pytest.mark.parametrize("kind", ["flat", "conditional"])
+def test_a_lone_root_reaches_a_threshold_of_one(device, kind):
+    tax = Taxonomy.from_parents([50] * 50 + [-1])
+    scores = random_scores(tax, kind, 20, dtype=torch.float32).to(device)
+    assert hrnfast.decode(scores, tax, kind, 1.0).node.tolist() == [50] * 20
+    assert hrnfast.log_marginals(scores, tax, kind).max() == 0
+
+
 def test_ids_survive_half(native):
     decoder = hrnfast.Decoder(Taxonomy.from_parents([80_000] * 80_000 + [-1]), "flat").to(native).half()
     scores = F.one_hot(torch.tensor([79_999], device=native)).half()

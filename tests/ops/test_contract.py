@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -83,6 +84,37 @@ def test_backward_twice(native):
     close(3 * gradient(loss, scores), first)
 
 
+def test_hooks_run_once_and_a_gradient_penalty_works(native):
+    def penalty(marginals, device):
+        scores = torch.arange(8.0, device=device).view(2, 4).requires_grad_()
+        scores.register_hook(torch.neg)
+        (slope,) = torch.autograd.grad((marginals(scores) - 0.5).abs().sum(), scores, create_graph=True)
+        return slope, gradient(slope.square().sum(), scores)
+
+    ours, truth = (
+        penalty(lambda x: hrnfast.marginals(x, TAX), native),
+        penalty(lambda x: Oracle(x, TAX).marginals, "cpu"),
+    )
+    for actual, expected in zip(ours, truth, strict=True):
+        close(actual, expected)
+
+
+def test_an_ignored_row_has_no_gradient_whatever_comes_back(native):
+    scores, target = (
+        torch.randn(2, 4, device=native, requires_grad=True),
+        torch.tensor([0, -100], device=native),
+    )
+    for reduction in "none", "sum":
+        loss = hrnfast.tree_loss(scores, target, TAX, reduction=reduction)
+        slope = gradient(loss, scores, torch.full_like(loss, torch.inf))
+        assert slope[0].isinf().all() and not slope[1].any()
+
+
+def test_lazily_negated_scores(native):
+    scores = torch.randn(2, 4, device=native)
+    close(hrnfast.marginals(torch.complex(scores, scores).conj().imag, TAX), hrnfast.marginals(-scores, TAX))
+
+
 def test_torch_func(native):
     scores, target = torch.randn(2, 4, device=native, requires_grad=True), Y.to(native)
     each = torch.func.vmap(torch.func.grad(lambda x, y: hrnfast.tree_loss(x[None], y[None], TAX)))(
@@ -139,7 +171,7 @@ def test_compiled_modules(native):
     scores, target = torch.randn(2, 4, device=native), Y.to(native)
     criterion, decoder = (
         hrnfast.TreeLoss(TAX, weight=torch.rand(4)).to(native),
-        hrnfast.Decoder(TAX).to(native),
+        hrnfast.Decoder(TAX, threshold=np.float64(0.3)).to(native),
     )
     close(
         torch.compile(criterion, fullgraph=True, backend="aot_eager")(scores, target),

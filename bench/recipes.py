@@ -47,7 +47,7 @@ SETTINGS = [
     ("fashion-mnist", 0.0, 1),
     ("fashion-mnist", 0.9, 1),
 ]
-SPLITS = 20
+SPLITS = 60
 RATES = [
     {"lr": lr, "weight_decay": decay}
     for lr, decay in ((7e-4, 2.0), (2e-3, 0.05), (2e-3, 0.5), (2e-3, 2.0), (2e-3, 6.0), (6e-3, 0.5))
@@ -127,13 +127,13 @@ def tuned(recipe, share):
         rest, held = holdout.split(known, holdout.take(holdout.deal(known, 0), 0.2))
         return rest.relabel(share), held
 
-    def species(rates):
+    def merit(rates):
         key = (recipe, share, *rates.values())
-        return measure("recipes-tuning", key, data, calibrate=False, **RECIPES[recipe], **rates)["accuracy"][
-            "species"
-        ]
+        return sum(
+            finest([measure("recipes-tuning", key, data, calibrate=False, **RECIPES[recipe], **rates)])
+        )
 
-    return max(RATES, key=species)
+    return max(RATES, key=merit)
 
 
 def row(name, share, recipe, seed, ablation=None):
@@ -157,12 +157,15 @@ def resplit(seed):
     return measure("recipes-splits", (seed,), data, seed=seed)["at_95"]["correct"]
 
 
-def cell(rows):
+def finest(rows):
     """Accuracy at the finest rank and the one above. Where there are two readings, the better one at each."""
     readings = [[r["accuracy"] for r in rows], [r.get("per_rank", r)["accuracy"] for r in rows]]
     ranks = list(readings[0][0])[:-3:-1]
-    best = (max(statistics.mean(r[rank] for r in reading) for reading in readings) for rank in ranks)
-    return " / ".join(f"{100 * value:.1f}" for value in best)
+    return [max(statistics.mean(r[rank] for r in reading) for reading in readings) for rank in ranks]
+
+
+def cell(rows):
+    return " / ".join(f"{100 * value:.1f}" for value in finest(rows))
 
 
 def line(*cells):
@@ -188,6 +191,6 @@ if __name__ == "__main__":
             cells = (cell([row("cub", share, recipe, 0, ablation)]) for share in (0.0, 0.9))
             table.append(line(ablation or recipe, *cells))
     right = [resplit(seed) for seed in range(SPLITS)]
-    spread = f"{min(right):.1%} to {max(right):.1%}"
+    spread = f"standard deviation {statistics.stdev(right):.2%}"
     table += ["", f"Right at 95%, over {SPLITS} random splits: {statistics.mean(right):.2%} ({spread})"]
     print(*table, sep="\n")

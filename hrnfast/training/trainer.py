@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,9 @@ from hrnfast.training.sources import check_samples, read_samples
 
 VALIDATION = 0.1  # the share held out where training twice would be too dear
 PLENTY = 20  # with this many samples for each that is held out, none is worth a second training
+# A model trained on every sample has scores a few per cent larger than those of the folds that calibrate it,
+# which would carry it past a threshold too often.
+REFIT_MARGIN = 1.05
 REFINEMENTS = 3  # times that a fine-tuned trunk's features are used to guess again
 
 
@@ -113,7 +116,9 @@ class Trainer:
         if judged:
             scores, target = (torch.cat([part[key] for part in judged]) for key in ("scores", "target"))
             if options.calibrate:
-                model.calibration = calibrate(scores, target, examples.taxonomy, model.kind).to_dict()
+                found = calibrate(scores, target, examples.taxonomy, model.kind)
+                softer = found.threshold_temperature * (REFIT_MARGIN if validation is None else 1)
+                model.calibration = replace(found, threshold_temperature=softer).to_dict()
             record["held_out"] = {"cross_fitted": validation is None, **_figures(model, scores, target)}
         model.trunk = trunk
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]

@@ -48,7 +48,7 @@ def save(model: Method, folder: File, training: dict[str, Any] | None = None) ->
         with replacing(folder / WEIGHTS) as new_weights, replacing(folder / TAXONOMY) as new_taxonomy:
             require("safetensors.torch", "cli").save_file(weights, new_weights)
             new_weights.chmod(new_description.stat().st_mode)  # safetensors makes its file private
-            model.taxonomy.save(new_taxonomy)
+            new_taxonomy.write_text(json.dumps(model.taxonomy.to_dict()), encoding="utf-8")
             # Without its description a folder is no run, so old and new files are never loaded together.
             (folder / DESCRIPTION).unlink(missing_ok=True)
 

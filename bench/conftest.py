@@ -40,6 +40,16 @@ def repeat(call, times, device):
     return (time.perf_counter() - start) / times
 
 
+def save(suite, device, rows):
+    """A partial run replaces only its own rows."""
+    path = RESULTS / f"{suite}-{device}.json"
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    saved |= {"hardware": hardware(device), "torch": torch.__version__, **rows}
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in saved.items())
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 @pytest.fixture
 def race(benchmark, request):
     """race(ours, {"name": baseline}, device="cpu", rounds=7, **notes) -> median seconds by name.
@@ -72,7 +82,9 @@ def race(benchmark, request):
             **notes,
         }
         benchmark.extra_info.update(row, calls_per_round=times["ours"])
-        finished[request.path.stem.removeprefix("test_"), device][request.node.name] = row
+        suite = request.path.stem.removeprefix("test_")
+        finished[suite, device][request.node.name] = row
+        save(suite, device, {request.node.name: row})
         return medians
 
     return run
@@ -84,10 +96,3 @@ def pytest_terminal_summary(terminalreporter):
         for name, row in rows.items():
             ratios = "  ".join(f"{ratio:.2f}x {peer}" for peer, ratio in row["ours_over"].items())
             terminalreporter.write_line(f"{name:62} {row['ms']['ours']:9.4f} ms  {ratios}")
-        # A partial run replaces only its own rows.
-        path = RESULTS / f"{suite}-{device}.json"
-        saved = json.loads(path.read_text()) if path.exists() else {}
-        saved |= {"hardware": hardware(device), "torch": torch.__version__, **rows}
-        lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in saved.items())
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -31,7 +31,7 @@ main() {
   [ $failed = 0 ] || return 1
   step tests env OMP_NUM_THREADS=2 $pytest tests -n 6 -p no:benchmark
   step compute-sanitizer sanitize
-  step benchmarks $pytest bench --compiled --benchmark-quiet --benchmark-columns=median
+  step benchmarks $pytest $(grep -l mark.cuda bench/test_*.py | sort -r) --compiled --benchmark-quiet
   echo "== $([ $failed = 0 ] && echo passed || echo FAILED) in $SECONDS s"
   return $failed
 }

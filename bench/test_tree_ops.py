@@ -52,23 +52,31 @@ def fresh_compiler():
 def contest(race, request, device, name, rows, kind):
     """Races `ours(tax)` on both id orders, `by_level(baseline, wrap)`, and any others."""
 
-    def run(ours, by_level, others):
+    def run(ours, by_level, others, compile_too=True):
         sorted_ids, shuffled_ids = tree(name), tree(name, "shuffled")
         baselines = {"shuffled ids": lambda: ours(shuffled_ids), **others}
         baselines["levelwise"] = by_level(levelwise(name, device), lambda function: function)
-        if request.config.getoption("--compiled") and kind == "hrn" and (name, rows) in COMPILED[device]:
+        compile_too = compile_too and kind == "hrn" and (name, rows) in COMPILED[device]
+        if compile_too and request.config.getoption("--compiled"):
             baselines["levelwise compiled"] = by_level(levelwise(name, device), torch.compile)
         notes = {}
         if device == "cuda":
             calls = {"ours": lambda: ours(sorted_ids), **baselines}
             notes["graph_us"] = {peer: replay_microseconds(call) for peer, call in calls.items()}
-        race(lambda: ours(sorted_ids), baselines, device, rounds=5, **notes)
+        race(lambda: ours(sorted_ids), baselines, device, rounds=5 if device == "cpu" else 3, **notes)
 
     return run
 
 
+@cache
+def side_stream():
+    return torch.cuda.Stream()
+
+
 def replay_microseconds(call, replays=10):
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    if torch.cuda.memory_reserved() > 2**34:  # a capture cannot reclaim what earlier graphs left
+        torch.cuda.empty_cache()
+    graph, stream = torch.cuda.CUDAGraph(), side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         call()
@@ -136,10 +144,10 @@ def test_marginals(contest, scores, name, kind):
 
 
 @pytest.mark.parametrize("threshold", [None, 0.7])
-def test_decode(contest, scores, kind, threshold):
+def test_decode(contest, scores, device, kind, threshold):
     def by_level(baseline, wrap):
         decode = wrap(baseline.decode)
         return lambda: decode(scores, kind, threshold)
 
     others = {"softmax": lambda: scores.softmax(1)}
-    contest(lambda tax: hrnfast.decode(scores, tax, kind, threshold), by_level, others)
+    contest(lambda tax: hrnfast.decode(scores, tax, kind, threshold), by_level, others, device == "cpu")

@@ -3,7 +3,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import skops.io
 import torch
 from sklearn.base import clone
 from sklearn.datasets import make_circles
@@ -15,6 +14,7 @@ from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import check_estimator
 
 from hrnfast import RelaxedClassifier, TreeClassifier
+from hrnfast._extras import require
 from hrnfast.taxonomy.learn import base
 from hrnfast.taxonomy.learn.relaxed import cut_direction
 
@@ -267,7 +267,7 @@ def test_load_refuses_what_it_cannot_rely_on(families, tmp_path, monkeypatch):
 
     path.write_text("path,label\n")
     refused("not a saved TreeClassifier")
-    skops.io.dump(SVC(), path)
+    require("skops.io", "cli").dump(SVC(), path)
     refused("not a saved TreeClassifier")
     model.save(path)
     refused("use TreeClassifier.load", RelaxedClassifier)

@@ -45,7 +45,8 @@ struct Case {
 
 // Runs a case, and returns all of its outputs.
 template <class T>
-std::vector<double> outputs(const Forest& forest, const Case& c, const std::function<void(const Call&)>& run) {
+std::vector<double> outputs(const Forest& forest, const Case& c,
+                            const std::function<void(const Call&)>& run) {
   std::mt19937 own(c.seed);
   const auto normal = [&](int64_t count) {
     std::vector<T> values(count);
@@ -54,7 +55,8 @@ std::vector<double> outputs(const Forest& forest, const Case& c, const std::func
   };
   const Dtype dtype = sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64;
   const int64_t nodes = forest.parent.size(), columns = forest.classes.size(), k = c.op == Op::kTopK ? 3 : 1;
-  const int64_t width = c.kind == Kind::kFlat ? columns : nodes, out_width = c.op < Op::kPathSum ? nodes : width;
+  const int64_t width = c.kind == Kind::kFlat ? columns : nodes,
+                out_width = c.op < Op::kPathSum ? nodes : width;
   const int64_t depth = *std::max_element(forest.depth.begin(), forest.depth.end()) + 1;
   auto scores = normal(c.rows * width), upstream = normal(c.rows * nodes), saved = normal(c.rows * nodes);
   std::vector<T> out(c.rows * out_width), loss(1), confidence(c.rows * k), prob(c.rows * depth);
@@ -65,19 +67,23 @@ std::vector<double> outputs(const Forest& forest, const Case& c, const std::func
 
   Call call{c.op, c.kind, c.rows, {scores.data(), width, dtype}};
   if (c.op <= Op::kLoss) call.out = {out.data(), out_width, dtype};
-  if (c.op < Op::kLoss) call.upstream = {upstream.data(), nodes, dtype}, call.saved = {saved.data(), nodes, dtype};
-  if (c.option && (c.op < Op::kPathSum || c.op > Op::kLoss)) call.allow = {allow.data(), columns, Dtype::kBool};
+  if (c.op < Op::kLoss)
+    call.upstream = {upstream.data(), nodes, dtype}, call.saved = {saved.data(), nodes, dtype};
+  if (c.option && (c.op < Op::kPathSum || c.op > Op::kLoss))
+    call.allow = {allow.data(), columns, Dtype::kBool};
   if (c.op == Op::kLoss) {
     call.target = target.data(), call.ignore_index = -100, call.reduction = Reduction::kMean;
     call.smoothing = 0.1 * c.option, call.loss = loss.data();
   }
   call.k = k, call.rank = c.op == Op::kTopK && c.seed % 2 ? 1 : -1;
   call.threshold = c.op == Op::kDecode && c.seed % 2 ? 0.123 : 0;
-  call.node = node.data(), call.confidence = confidence.data(), call.path = path.data(), call.prob = prob.data();
+  call.node = node.data(), call.confidence = confidence.data(), call.path = path.data(),
+  call.prob = prob.data();
   std::thread(run, call).join();  // a new thread has new scratch, of the exact size
 
   std::vector<double> all(path.begin(), path.end());
-  for (const auto* part : {&out, &loss, &confidence, &prob}) all.insert(all.end(), part->begin(), part->end());
+  for (const auto* part : {&out, &loss, &confidence, &prob})
+    all.insert(all.end(), part->begin(), part->end());
   return all;
 }
 
@@ -94,7 +100,8 @@ int mismatches(const Forest& forest, const Case& c) {
     LayoutRules rules = kGpuRules;
     rules.one_tile = rules.tile = tile;
     const TiledLayout tiled(forest, rules);
-    if (c.rows < 3) results.push_back(outputs<T>(forest, c, [&](const Call& call) { run_on_host_team(tiled, call); }));
+    if (c.rows < 3)
+      results.push_back(outputs<T>(forest, c, [&](const Call& call) { run_on_host_team(tiled, call); }));
   }
   const auto expected = on(vector_widths().back());
   const auto near = [](double a, double b) { return a == b || fabs(a - b) <= 1e-4 * (1 + fabs(b)); };
@@ -110,7 +117,8 @@ int main() {
   for (int32_t size : {1, 17, 150, 300}) {
     const Forest forest = random_forest(size);
     for (int op = 0; op <= int(Op::kTopK); ++op) {
-      const bool bare = (Op(op) >= Op::kPathSum && Op(op) <= Op::kSubtreeMax) || Op(op) == Op::kSubtreeMaxBackward;
+      const bool bare =
+          (Op(op) >= Op::kPathSum && Op(op) <= Op::kSubtreeMax) || Op(op) == Op::kSubtreeMaxBackward;
       for (int kind = 0; kind < (bare ? 1 : 3); ++kind) {
         for (int variant = 0; variant < 3; ++variant, ++cases) {
           const Case c{Op(op), Kind(kind), below(2) > 0, variant ? variant : 27, unsigned(generator())};

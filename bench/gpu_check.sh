@@ -12,14 +12,20 @@ step() {
   if "$@"; then echo "== $name passed in $((SECONDS - start)) s"; else echo "== $name FAILED"; failed=1; fi
 }
 
-sanitize() {
+sanitized() {
+  # Without torch's cache every tensor is an allocation of its own, so a stray access shows.
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name kns=hrnfast \
+    $pytest tests/ops/test_cases.py -k every_kernel 2>&1 | tail -n 12 | sed "s/^/$1: /"
+}
+
+# None of these is timed, so they share the GPU.
+tests() {
   local jobs=() status=0
   for tool in memcheck racecheck synccheck; do
-    # Without torch's cache every tensor is an allocation of its own, so a stray access shows.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=hrnfast \
-      $pytest tests/ops/test_cases.py -k 'every_kernel' 2>&1 | tail -n 12 | sed "s/^/$tool: /" &
+    sanitized $tool &
     jobs+=($!)
   done
+  OMP_NUM_THREADS=1 $pytest tests -n 10 --dist worksteal -p no:benchmark || status=1
   for job in "${jobs[@]}"; do wait "$job" || status=1; done
   return $status
 }
@@ -29,8 +35,7 @@ main() {
   step build env CUDAARCHS=native $PYTHON -m pip install -q --no-build-isolation --no-deps --no-index -e .
   step kernels $PYTHON -c 'from hrnfast.ops.backends import HAS_CUDA; assert HAS_CUDA, "nvcc was not found"'
   [ $failed = 0 ] || return 1
-  step tests env OMP_NUM_THREADS=2 $pytest tests -n 6 -p no:benchmark
-  step compute-sanitizer sanitize
+  step "tests and compute-sanitizer" tests
   step benchmarks $pytest $(grep -l mark.cuda bench/test_*.py | sort -r) --compiled --benchmark-quiet
   echo "== $([ $failed = 0 ] && echo passed || echo FAILED) in $SECONDS s"
   return $failed

@@ -84,11 +84,11 @@ template <class T>
 void run_rows(const VectorWidth& width, const Tables& tree, const Call& call) {
   const int64_t lanes = width.bytes / sizeof(T), slots = tree.tiles->slots * (call.paired() ? 2 : 1);
   const int64_t fewest = std::max<int64_t>(2, lanes / 2);  // rows for which a vector of rows pays
-  int64_t vector_rows = slots * width.bytes <= kAcrossRowsBytes ? call.rows : 0;
+  int64_t vector_rows = int64_t(tree.tiles->slots) * width.bytes <= kAcrossRowsBytes ? call.rows : 0;
   if (vector_rows % lanes < fewest) vector_rows -= vector_rows % lanes;
   const int64_t vectors = (vector_rows + lanes - 1) / lanes, tasks = vectors + call.rows - vector_rows;
   const int64_t threads = call.rows * tree.nodes < 2 * kThreadWork ? 1 : thread_count();
-  const bool share_rows = !vectors && tasks < threads && tree.nodes >= 4 * kThreadWork;
+  const bool share_rows = !vectors && tasks < threads && tree.section_count > 1;
 
   std::atomic<int64_t> next = 0;
   const auto work = [&](int64_t, int64_t) {

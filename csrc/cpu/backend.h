@@ -9,7 +9,7 @@
 
 namespace hrnfast {
 
-constexpr LayoutRules kCpuRules{32, 16, 16, INT32_MAX, INT32_MAX};
+constexpr LayoutRules kCpuRules{32, 16, 16, INT32_MAX, INT32_MAX, 1 << 16};
 
 // Some rows of a call, and room for the scratch arrays and for `best` candidates of each row.
 struct Task {

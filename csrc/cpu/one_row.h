@@ -2,7 +2,6 @@
 // cache.
 #pragma once
 
-#include "../parallel.h"
 #include "tile.h"
 
 namespace hrnfast::HRN_ISA {
@@ -38,7 +37,7 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
 
   template <class Change>
   void map(Array array, Change change) const {
-    share({0, this->shape().slots}, kSlotGrain, [&](int32_t begin, int32_t end) {
+    share({0, this->shape().slots}, [&](int32_t begin, int32_t end) {
       for (; begin < end; begin += kLanes) Math::store(array + begin, change(Math::load(array + begin)));
     });
   }
@@ -69,7 +68,7 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
 
  private:
   static constexpr int kGroup = kCpuRules.interleave;
-  static constexpr int32_t kSlotGrain = 1 << 14, kFamilyGrain = 1 << 10;
+  static constexpr int32_t kGrain = 1 << 14;
   static constexpr int32_t kDump = 1;  // a slot that nothing reads
 
   struct Family {
@@ -102,9 +101,9 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
 
   // Calls body(begin, end) on parts of the span that start at whole groups.
   template <class Body>
-  void share(Span span, int32_t grain, Body body) const {
+  void share(Span span, Body body) const {
     const int64_t groups = (span.end - span.begin + kGroup - 1) / kGroup;
-    parallel_for(groups, task.threaded ? grain / kGroup : groups, [&](int64_t begin, int64_t end) {
+    parallel_for(groups, task.threaded ? kGrain / kGroup : groups, [&](int64_t begin, int64_t end) {
       body(span.begin + begin * kGroup, end == groups ? span.end : span.begin + end * kGroup);
     });
   }
@@ -112,7 +111,7 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
   template <class Body>
   void each_chunk(bool by_column, Body body) const {
     const int32_t* slots = by_column ? tree.column_slot : tree.node_slot;
-    share({0, by_column ? tree.columns : tree.nodes}, kSlotGrain, [&](int32_t first, int32_t last) {
+    share({0, by_column ? tree.columns : tree.nodes}, [&](int32_t first, int32_t last) {
       alignas(64) T buffer[kChunk];
       int32_t tail[kLanes];
       in_chunks<kLanes>(first, last, [&](int32_t begin, int count) {
@@ -131,8 +130,7 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
 
   template <class Step>
   void run_level(int32_t level, const Step& step) const {
-    share(this->families(level), kFamilyGrain,
-          [&](int32_t begin, int32_t end) { run_families(begin, end, step); });
+    run_families(this->families(level).begin, this->families(level).end, step);
   }
 };
 

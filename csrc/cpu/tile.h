@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "../parallel.h"
 #include "../tree/programs.h"
 #include "backend.h"
 #include "simd.h"
@@ -172,13 +173,20 @@ class CpuTile {
 
   template <class Step>
   void up(Channel, Array, Step step) const {
-    for (int32_t level = 0; level < shape().levels.end; ++level)
-      static_cast<const Self*>(this)->run_level(level, step);
+    const auto run = [&](int32_t level, int32_t end) {
+      for (; level < end; ++level) static_cast<const Self*>(this)->run_level(level, step);
+    };
+    each_section(run);
+    run(tree.section_start[tree.section_count], shape().levels.end);
   }
 
   template <class Step>
   void down(Array, Step step) const {
-    for (int32_t level = shape().levels.end; level--;) static_cast<const Self*>(this)->run_level(level, step);
+    const auto run = [&](int32_t begin, int32_t level) {
+      while (level-- > begin) static_cast<const Self*>(this)->run_level(level, step);
+    };
+    run(tree.section_start[tree.section_count], shape().levels.end);
+    each_section(run);
   }
 
   void publish_root(Array array) { memcpy(roots_, array, sizeof roots_); }
@@ -197,6 +205,15 @@ class CpuTile {
   const Task& task;
 
  private:
+  template <class Run>
+  void each_section(const Run& run) const {
+    parallel_for(tree.section_count, task.threaded ? 1 : tree.section_count,
+                 [&](int64_t section, int64_t end) {
+                   for (; section < end; ++section)
+                     run(tree.section_start[section], tree.section_start[section + 1]);
+                 });
+  }
+
   template <class Vector, class Value>
   Vector spread(Value value) const {
     Vector result{};

@@ -16,6 +16,7 @@ class Builder {
       : out_(layout), forest_(forest), rules_(rules), tree_(forest, rules) {
     slot_.resize(tree_.items.size());
     tile_of_.resize(tree_.items.size());
+    weight_.resize(tree_.items.size());
     for (const auto& stage : tree_.stages) {
       out_.stages.push_back({count(out_.tiles), count(out_.tiles) + count(stage)});
       for (const auto& roots : stage) add_tile(roots);
@@ -47,19 +48,37 @@ class Builder {
     describe_slots(tile, order);
   }
 
-  // The families by height within the tile, the largest first, so that neighbours do equal work.
+  // The families by section and by height within the tile, the largest first, so that neighbours do equal
+  // work.
   std::vector<std::vector<int32_t>> levels_of(const std::vector<int32_t>& order) {
-    std::vector<std::vector<int32_t>> levels;
     for (auto i = order.rbegin(); i != order.rend(); ++i) {
       Item& item = tree_.items[*i];
-      item.height = 0;
-      for (int32_t j = 0; j < item.size; ++j)
+      item.height = 0, weight_[*i] = 1;
+      for (int32_t j = 0; j < item.size; ++j) {
         item.height = std::max(item.height, tree_.items[kid(*i, j)].height + 1);
-      if (item.height > count(levels)) levels.resize(item.height);
-      if (item.height) levels[item.height - 1].push_back(*i);
+        weight_[*i] += weight_[kid(*i, j)];
+      }
+    }
+    // A light subtree goes whole into the section in which it starts. What is heavier forms the crown.
+    const int32_t crown = count(order) <= rules_.section ? 0 : count(order) / rules_.section + 1;
+    std::vector<std::vector<std::vector<int32_t>>> sections(crown + 1);
+    for (int32_t at = 0, piece = 0; at < count(order); ++at) {
+      const int32_t item = order[at], height = tree_.items[item].height;
+      const bool heavy = !crown || weight_[item] > rules_.section / 4;
+      if (at >= piece + weight_[order[piece]] || weight_[order[piece]] > rules_.section / 4) piece = at;
+      auto& section = sections[heavy ? crown : piece / rules_.section];
+      if (height > count(section)) section.resize(height);
+      if (height) section[height - 1].push_back(item);
+    }
+    std::vector<std::vector<int32_t>> levels;
+    out_.section_start.clear();
+    for (auto& section : sections) {
+      out_.section_start.push_back(count(levels));
+      for (auto& level : section) {
+        if (!level.empty()) levels.push_back(std::move(level));
+      }
     }
     for (auto& level : levels) {
-      std::reverse(level.begin(), level.end());
       std::stable_sort(level.begin(), level.end(),
                        [&](int32_t a, int32_t b) { return tree_.items[a].size > tree_.items[b].size; });
     }
@@ -154,7 +173,7 @@ class Builder {
   const Forest& forest_;
   const LayoutRules rules_;
   Items tree_;
-  std::vector<int32_t> slot_, tile_of_;  // by item
+  std::vector<int32_t> slot_, tile_of_, weight_;  // by item
 };
 
 }  // namespace

@@ -18,6 +18,7 @@ struct LayoutRules {
   int32_t level;       // empty families fill each level to a multiple of this
   int32_t one_tile;    // a tree of up to this many slots is not cut
   int32_t tile;        // the slots in each tile of a tree that is
+  int32_t section = INT32_MAX;  // about how many slots a section has
 };
 
 template <class T>
@@ -29,17 +30,18 @@ struct Layout : BasicTables<Vector> {
   // `place` returns where the passes will find a vector's contents.
   template <class Place>
   Tables tables(Place&& place) const {
-    return {{place(tiles),        place(level_start),  place(family_entry), place(family_first),
-             place(family_shape), place(family_enter), place(family_leave), place(node_list),
-             place(node_slot),    place(column_list),  place(column_slot),  place(marked),
-             place(marked_port),  place(slot_above),   place(slot_node),    place(slot_tag),
-             place(home),         place(parent),       place(depth),        place(enter),
-             place(leave),        place(class_count)},
+    return {{place(tiles),        place(level_start),  place(section_start), place(family_entry),
+             place(family_first), place(family_shape), place(family_enter),  place(family_leave),
+             place(node_list),    place(node_slot),    place(column_list),   place(column_slot),
+             place(marked),       place(marked_port),  place(slot_above),    place(slot_node),
+             place(slot_tag),     place(home),         place(parent),        place(depth),
+             place(enter),        place(leave),        place(class_count)},
             int32_t(parent.size()),
             int32_t(column_list.size()),
             max_depth,
             int32_t(tiles.size()),
-            tiles.back().first_port};
+            tiles.back().first_port,
+            int32_t(section_start.size()) - 1};
   }
 
   std::vector<Span> stages;  // in tiles

@@ -9,6 +9,8 @@
 //   spare   a further column of such a class
 // A *tile* is a set of subtrees that fits fast memory. Each of its roots shows as a leaf, a *port*, in a
 // tile of a later *stage*. The last stage is one tile, whose root is that of the whole forest.
+// On the CPU a big tree is one tile, but its levels come in *sections* of whole subtrees, so that a thread
+// keeps to its own part of the scratch.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +55,8 @@ struct Tile {
 template <template <class> class Array>
 struct BasicTables {
   Array<Tile> tiles;
-  Array<int32_t> level_start;  // first family of each level
+  Array<int32_t> level_start;    // first family of each level
+  Array<int32_t> section_start;  // first level of each section, then of the crown above them all
   Array<int32_t> family_entry, family_first, family_shape;
   Array<int32_t> family_enter, family_leave;  // the entry's subtree in depth-first order; empty for a relay
   Array<int32_t> node_list, node_slot;        // ascending ids within a tile, and their slots
@@ -69,7 +72,7 @@ template <class T>
 using Pointer = const T*;
 
 struct Tables : BasicTables<Pointer> {
-  int32_t nodes, columns, max_depth, tile_count, port_count;
+  int32_t nodes, columns, max_depth, tile_count, port_count, section_count;
 };
 
 }  // namespace hrnfast

@@ -52,8 +52,10 @@ def _mask(allow: Tensor | None, plan: Plan, kind: str) -> Tensor | None:
     """Where a score belongs to a node, its class is allowed if any of its repeats is."""
     if allow is None or kind == "flat" or not plan.repeats:
         return allow
-    classes = plan.to(allow.device).classes
-    return allow.new_zeros(*allow.shape[:-1], plan.size).index_add(-1, classes, allow)[..., classes]
+    plan = plan.to(allow.device)
+    repeated = allow[..., plan.repeated]
+    either = torch.zeros_like(repeated).index_add(-1, plan.repeated_class, repeated)
+    return allow.index_copy(-1, plan.repeated, either[..., plan.repeated_class])
 
 
 class _Extremum(torch.autograd.Function):

@@ -58,13 +58,18 @@ class Plan:
         position = np.empty_like(order)
         position[order] = np.arange(self.size)
         class_nodes = np.flatnonzero(np.bincount(classes))
-        self.repeats = len(class_nodes) < self.width
+        repeated = np.flatnonzero(np.bincount(classes)[classes] > 1)
+        self.repeats = len(repeated) > 0
 
         # Tables made under inference mode could never be saved for backward.
         with torch.inference_mode(False):
             self.parents, self.depths = _tensor(parents), _tensor(depths)
             self.classes, self.class_nodes = _tensor(classes), _tensor(class_nodes)
             self.rank_of = _tensor(rank_of)
+            self.repeated = _tensor(
+                repeated
+            )  # the columns that share a class, and one number for each such class
+            self.repeated_class = _tensor(np.unique(classes[repeated], return_inverse=True)[1])
             self.enter, self.leave = _tensor(enter), _tensor(leave)
             self.order, self.position = _tensor(order), _tensor(position)
             self.columns = _groups(classes, self.size)

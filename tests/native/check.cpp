@@ -89,7 +89,9 @@ std::vector<double> outputs(const Forest& forest, const Case& c,
 
 template <class T>
 int mismatches(const Forest& forest, const Case& c) {
-  const Layout whole(forest, kCpuRules);
+  LayoutRules sectioned = kCpuRules;
+  sectioned.section = 64;
+  const Layout whole(forest, sectioned);
   const Tables tables = whole.tables([](const auto& table) { return table.data(); });
   const auto on = [&](const VectorWidth& width) {
     return outputs<T>(forest, c, [&](const Call& call) { run_on_cpu(width, tables, call); });

@@ -212,6 +212,20 @@ def test_float32_holds_at_a_million_nodes(native, kind, million):
     assert (hrnfast.marginals(scores.to(native), million, kind).cpu() - expected).abs().max() < 1e-5
 
 
+@every_kind
+def test_threads_that_share_a_row_change_no_bit(kind, million):
+    scores, before = random_scores(million, kind, 1, dtype=torch.float32), torch.get_num_threads()
+
+    def results(threads):
+        torch.set_num_threads(threads)
+        return hrnfast.marginals(scores, million, kind), *hrnfast.decode(scores, million, kind, 0.01)
+
+    try:
+        assert all(map(torch.equal, results(1), results(3)))
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def million():
     rng = np.random.default_rng(0)

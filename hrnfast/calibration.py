@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from hrnfast.ops.checks import wide
 from hrnfast.probabilities import log_marginals, marginals
 from hrnfast.taxonomy.relations import Relations
 
@@ -137,7 +138,7 @@ class _HeldOut:
 
     def chunks(self, rows: Tensor, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Tempered scores, with their targets as a column."""
-        dtype = torch.promote_types(self.scores.dtype, torch.float32)
+        dtype = wide(self.scores.dtype)
         for part in rows.split(max(1, CHUNK_SCORES // len(self.taxonomy))):
             yield self.scores.index_select(0, part).to(dtype).div_(temperature), self.target[part, None]
 

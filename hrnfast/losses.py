@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.ops.backends import backend_for
-from hrnfast.ops.checks import check_kind, check_scores, plan_of
+from hrnfast.ops.checks import check_kind, check_scores, plan_of, wide
 from hrnfast.ops.module import TreeModule
 from hrnfast.taxonomy.plan import Plan
 from hrnfast.taxonomy.tree import Taxonomy
@@ -42,7 +42,7 @@ def tree_loss(
     if not isinstance(ignore_index, int):
         ignore_index = operator.index(ignore_index)
     if weight is not None:
-        weight = weight.detach().to(scores.device, torch.promote_types(scores.dtype, torch.float32))
+        weight = weight.detach().to(scores.device, wide(scores.dtype))
     return backend_for(scores).loss(
         scores, target, plan, kind, weight, ignore_index, reduction, label_smoothing
     )

@@ -3,20 +3,12 @@
 import torch
 from torch import Tensor
 
-from hrnfast.ops.checks import FLOATS, check_kind
+from hrnfast.ops.checks import check_floats, layer_size
 from hrnfast.taxonomy.plan import Plan
 
 
-def layer_size(plan: Plan, kind: str) -> int:
-    """How many scores a row has."""
-    check_kind(kind)
-    return plan.width if kind == "flat" else plan.size
-
-
 def check_features(features: Tensor, weight: Tensor) -> None:
-    if not isinstance(features, Tensor) or features.dtype not in FLOATS:
-        found = features.dtype if isinstance(features, Tensor) else type(features).__name__
-        raise TypeError(f"features must be a floating-point tensor, not {found}")
+    check_floats(features, "features")
     if features.dim() != 2 or features.shape[1] != weight.shape[1]:
         raise ValueError(f"features must have shape [B, {weight.shape[1]}], not {list(features.shape)}")
     if features.device != weight.device:

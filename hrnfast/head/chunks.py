@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from hrnfast.head.products import linear, matmul
 from hrnfast.head.schedule import row_chunks
+from hrnfast.ops.checks import wide
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def chunked_loss(features: Tensor, weight: Tensor, bias: Tensor | None, chunks: Chunks) -> Tensor:
-    dtype = torch.promote_types(weight.dtype, torch.float32)  # many runs add to one gradient
+    dtype = wide(weight.dtype)  # many runs add to one gradient
     layer = features.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     return _ChunkedLoss.apply(*layer, chunks, torch.is_grad_enabled())
 

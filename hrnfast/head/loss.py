@@ -9,9 +9,9 @@ from hrnfast.head.chunks import Chunks, blanked, chunked_loss
 from hrnfast.head.labels import Labels
 from hrnfast.head.layout import layout_of
 from hrnfast.head.schedule import is_one_block, row_chunks, tall_chunks
-from hrnfast.head.totals import exact_dtype, row_totals
+from hrnfast.head.totals import row_totals
 from hrnfast.losses import check_options, checked_target, tree_loss
-from hrnfast.ops.checks import plan_of
+from hrnfast.ops.checks import plan_of, wide
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -69,7 +69,7 @@ def _linear_tree_loss(
         scores = F.linear(blanked(features, target == ignore_index), weight, bias)
         return tree_loss(scores, target, taxonomy, kind, node_weight, ignore_index, reduction, smoothing)
     if node_weight is not None:
-        node_weight = node_weight.detach().to(weight.device, exact_dtype(weight))
+        node_weight = node_weight.detach().to(weight.device, wide(weight.dtype))
     labels = Labels.read(target, plan.size, ignore_index, node_weight)
     layout = layout_of(taxonomy, weight.device)
 
@@ -89,7 +89,7 @@ def _linear_tree_loss(
     spread = None
     if smoothing:
         classes = layout.plan.classes
-        spread = weight.new_zeros(len(weight), dtype=exact_dtype(weight))
+        spread = weight.new_zeros(len(weight), dtype=wide(weight.dtype))
         shares = spread.new_ones(plan.width) if node_weight is None else node_weight[classes]
         spread.index_add_(0, classes, shares * (smoothing / plan.width))
     totals = row_totals(

@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk, decode, topk
-from hrnfast.head.checks import check_layer, check_sparse, layer_size
+from hrnfast.head.checks import check_layer, check_sparse
 from hrnfast.head.chunks import chunked_answers
 from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.loss import linear_tree_loss
 from hrnfast.head.products import is_traced
 from hrnfast.head.search import MAX_BEAM, SEARCHES, Found, beam_topk, best_first
-from hrnfast.ops.checks import checked_allow
+from hrnfast.ops.checks import checked_allow, layer_size
 from hrnfast.ops.module import TreeModule
 from hrnfast.taxonomy.tree import Taxonomy
 

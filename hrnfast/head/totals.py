@@ -18,16 +18,13 @@ from hrnfast.head.layout import Columns, Layout
 from hrnfast.head.schedule import dense_panels, packed_panels
 from hrnfast.head.sweep import Sweep, run_sweep, uses_triton
 from hrnfast.ops import path_sum
-
-
-def exact_dtype(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
+from hrnfast.ops.checks import wide
 
 
 def _operand_dtype(weight: Tensor) -> torch.dtype:
     """The kernels multiply half-precision numbers into float32 sums; torch can only widen them first."""
     if not uses_triton(weight.device, weight.dtype):
-        return exact_dtype(weight)
+        return wide(weight.dtype)
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
 
 
@@ -40,7 +37,7 @@ def _subtree_totals(
     columns: Columns,
     spread: Tensor | None,
 ) -> Tensor:
-    bounds, dtype, bias = layout.spans[nodes], _operand_dtype(weight), bias.to(exact_dtype(weight))
+    bounds, dtype, bias = layout.spans[nodes], _operand_dtype(weight), bias.to(wide(weight.dtype))
     if columns.plan is not None:
         bias = path_sum(bias[None], columns.plan)[0]
     if columns.borrowed:
@@ -90,7 +87,7 @@ def _sibling_totals(
         panels, (runs - gaps[group, None]).int(), order, _operand_dtype(weight), rows=rows, sparse=sparse
     )
     bias = weight.new_zeros(len(order)) if bias is None else bias.gather(0, order, sparse_grad=sparse)
-    totals = run_sweep(features, weight, bias.to(exact_dtype(weight)), sweep)
+    totals = run_sweep(features, weight, bias.to(wide(weight.dtype)), sweep)
 
     result = totals.new_full((*paths.shape, 3), -math.inf)
     result[..., 0].masked_fill_(paths < 0, 0)  # below the label there is no contest

@@ -13,6 +13,7 @@ from hrnfast.metrics.confidence import Reliability, SpecificityCurve, specificit
 from hrnfast.metrics.counts import macro_by_rank, pooled, ratio
 from hrnfast.metrics.ranking import AveragePrecision
 from hrnfast.ops import subtree_max
+from hrnfast.ops.checks import wide
 from hrnfast.probabilities import marginals
 from hrnfast.taxonomy.relations import Relations
 
@@ -247,6 +248,6 @@ def score(
     metrics = TreeMetrics(taxonomy)
     rows = max(1, CHUNK_SCORES // len(taxonomy))
     for part, labels in zip(scores.split(rows), target.split(rows)):
-        part = part.to(torch.promote_types(part.dtype, torch.float32)) / temperature
+        part = part.to(wide(part.dtype)) / temperature
         metrics.update(decode(part, taxonomy, kind, threshold), labels, marginals(part, taxonomy, kind))
     return metrics.compute()

@@ -21,12 +21,27 @@ def check_kind(kind: str) -> None:
         raise ValueError(f"kind must be one of {KINDS}, not {kind!r}")
 
 
-def check_scores(scores: Tensor, plan: Plan, kind: str) -> None:
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type of the arithmetic, and of losses and probabilities."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def layer_size(plan: Plan, kind: str) -> int:
+    """How many scores a row has."""
     check_kind(kind)
-    if not isinstance(scores, Tensor) or scores.dtype not in FLOATS:
-        found = scores.dtype if isinstance(scores, Tensor) else type(scores).__name__
-        raise TypeError(f"scores must be a floating-point tensor, not {found}")
-    shape, width = scores.shape, plan.width if kind == "flat" else plan.size
+    return plan.width if kind == "flat" else plan.size
+
+
+def check_floats(values: Tensor, name: str) -> None:
+    if not isinstance(values, Tensor) or values.dtype not in FLOATS:
+        found = values.dtype if isinstance(values, Tensor) else type(values).__name__
+        raise TypeError(f"{name} must be a floating-point tensor, not {found}")
+
+
+def check_scores(scores: Tensor, plan: Plan, kind: str) -> None:
+    width = layer_size(plan, kind)
+    check_floats(scores, "scores")
+    shape = scores.shape
     if len(shape) != 2 or shape[1] != width:
         hint = ""
         if len(shape) == 2 and shape[1] == plan.width:

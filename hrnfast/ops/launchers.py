@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hrnfast._extension import optional
+from hrnfast.ops.checks import wide
 
 extension: Any = optional()
 Rows = TypeVar("Rows", Tensor, Tensor | None)
@@ -20,11 +21,6 @@ MARGINALS_BACKWARD, LOG_MARGINALS_BACKWARD, SUBTREE_MAX_BACKWARD = range(5, 8)
 KIND = {"hrn": 0, "flat": 1, "conditional": 2}
 REDUCTION = {"none": 0, "sum": 1, "mean": 2}
 DTYPE = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3, torch.bool: 4}
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type of the arithmetic, and of losses and probabilities."""
-    return dtype if dtype is torch.float64 else torch.float32
 
 
 def _rows(tensor: Rows) -> Rows:

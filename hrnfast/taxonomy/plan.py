@@ -38,14 +38,18 @@ class Plan:
     """
 
     def __init__(
-        self, parents: np.ndarray, classes: np.ndarray, rank_of: np.ndarray, ranks: Sequence[str]
+        self,
+        parents: np.ndarray,
+        depths: np.ndarray,
+        classes: np.ndarray,
+        rank_of: np.ndarray,
+        ranks: Sequence[str],
     ) -> None:
         self.size, self.width, self.ranks = len(parents), len(classes), tuple(ranks)
         self.classes_first = bool((classes == np.arange(len(classes))).all())
         self.device = torch.device("cpu")
         self._copies: dict[torch.device, Plan] = {self.device: self}
 
-        depths = _depths(parents)
         order = np.argsort(depths, kind="stable")
         levels = np.split(order, np.cumsum(np.bincount(depths))[:-1])
         self.depth = len(levels)
@@ -66,9 +70,8 @@ class Plan:
             self.parents, self.depths = _tensor(parents), _tensor(depths)
             self.classes, self.class_nodes = _tensor(classes), _tensor(class_nodes)
             self.rank_of = _tensor(rank_of)
-            self.repeated = _tensor(
-                repeated
-            )  # the columns that share a class, and one number for each such class
+            # The columns that share a class, and one number for each such class.
+            self.repeated = _tensor(repeated)
             self.repeated_class = _tensor(np.unique(classes[repeated], return_inverse=True)[1])
             self.enter, self.leave = _tensor(enter), _tensor(leave)
             self.order, self.position = _tensor(order), _tensor(position)
@@ -104,7 +107,8 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         host = self.to("cpu")
-        return Plan, (host.parents.numpy(), host.classes.numpy(), host.rank_of.numpy(), self.ranks)
+        tables = host.parents, host.depths, host.classes, host.rank_of
+        return Plan, (*(table.numpy() for table in tables), self.ranks)
 
 
 class _NativeTree:
@@ -129,14 +133,6 @@ def _move(table: Any, device: torch.device) -> Any:
     if isinstance(table, Groups | Level):
         return type(table)(*(_move(part, device) for part in table))
     return tuple(_move(part, device) for part in table) if isinstance(table, tuple) else table
-
-
-def _depths(parents: np.ndarray) -> np.ndarray:
-    """Each round doubles the distance that `above` spans."""
-    above, depths = np.append(parents, -1), np.append(parents >= 0, False).astype(np.int64)
-    while (above >= 0).any():
-        depths, above = depths + depths[above], above[above]
-    return depths[:-1]
 
 
 def _depth_first(parents: np.ndarray, levels: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -87,7 +87,7 @@ class Taxonomy:
                 display_names=shown,
                 ranks=ranks,
                 depth=depth,
-                plan=Plan(above, columns, positions, ranks),
+                plan=Plan(above, depths, columns, positions, ranks),
             )
 
     @classmethod

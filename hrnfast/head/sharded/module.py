@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as Rows
 
 from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk
-from hrnfast.head.checks import check_features, layer_size
+from hrnfast.head.checks import check_features
 from hrnfast.head.labels import Labels
 from hrnfast.head.layout import inverse, layout_of
 from hrnfast.head.module import TreeHead
@@ -22,9 +22,9 @@ from hrnfast.head.schedule import row_chunks
 from hrnfast.head.sharded import answers
 from hrnfast.head.sharded.shard import Shard
 from hrnfast.head.sharded.wire import Wire
-from hrnfast.head.totals import exact_dtype, row_totals
+from hrnfast.head.totals import row_totals
 from hrnfast.losses import check_options, checked_target
-from hrnfast.ops.checks import plan_of
+from hrnfast.ops.checks import layer_size, plan_of, wide
 from hrnfast.taxonomy.tree import Taxonomy
 
 VERSION = 1  # of the checkpoint: rows in depth-first order
@@ -114,7 +114,7 @@ class ShardedTreeHead(nn.Module):
         check_options(self.taxonomy.plan, self.kind, node_weight, reduction, 0.0)
         target, counts, world = checked_target(target, features), self._counts(features), self.wire.world
         if node_weight is not None:
-            node_weight = node_weight.detach().to(weight.device, exact_dtype(weight))
+            node_weight = node_weight.detach().to(weight.device, wide(weight.dtype))
         # Every rank reads all labels, so that a bad one raises everywhere and leaves nobody waiting.
         labels = Labels.read(self.wire.gather(target, counts), len(self.taxonomy), ignore_index, node_weight)
         if self.kind == "hrn":
@@ -188,7 +188,7 @@ class ShardedTreeHead(nn.Module):
         features, parts = self.wire.gather(features, counts), []
         for rows in row_chunks(len(features), -(-len(self.taxonomy) // self.wire.world), copies=12):
             x = features[rows]
-            scores = x.new_full((len(x), shard.plan.size), -math.inf, dtype=exact_dtype(weight))
+            scores = x.new_full((len(x), shard.plan.size), -math.inf, dtype=wide(weight.dtype))
             scores[:, shard.row_nodes] = F.linear(x, weight, bias).to(scores.dtype)
             if self.kind != "flat":
                 scores[:, : shard.height] = F.linear(x, *above)

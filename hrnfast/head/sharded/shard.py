@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hrnfast.head.layout import Columns, Layout, cut, inverse
 from hrnfast.head.sharded.wire import Wire
+from hrnfast.taxonomy.forest import checked_depths
 from hrnfast.taxonomy.plan import Plan
 
 
@@ -45,7 +46,8 @@ class Shard:
         parents = torch.searchsorted(positions, enter[parents]).masked_fill(parents < 0, -1)
         leave = torch.searchsorted(positions, layout.leave[self.nodes])
         leaves, unranked = local[leave - local == 1].cpu().numpy(), np.full(len(local), -1)
-        self.plan = Plan(parents.cpu().numpy(), leaves, unranked, ()).to(enter.device)
+        forest = parents.cpu().numpy()
+        self.plan = Plan(forest, checked_depths(forest, str), leaves, unranked, ()).to(enter.device)
         self.row_nodes = self.local(enter[self.rows])
 
         # Position N stands for the root above the top level, and comes last in the local tree too.

@@ -15,7 +15,7 @@ from hrnfast.taxonomy.relations import Relations
 from hrnfast.taxonomy.tree import Taxonomy
 
 BATCH_SIZES = (1, 3)
-ROUNDING = 2e-4  # of a probability, between two float32 decoders
+ROUNDING = 2e-4  # of a probability, in a float32 decoder
 # Of the scores, as a share of their norm. Sound exports of a ResNet-50 stay several times below these.
 SCORE_ERROR = {"float32": 1e-3, "float16": 0.05, "int8": 0.35}
 
@@ -46,7 +46,7 @@ def check(graph: bytes, pipeline: Pipeline, inputs: Sequence[Tensor], precision:
         if not distance <= SCORE_ERROR[precision]:
             advice = "" if precision == "float32" else "; this network needs a higher precision"
             raise ExportMismatch(f"the {precision} graph's scores are {distance:.1%} off PyTorch's{advice}")
-        _check_answers(outputs, pipeline, scores, *mask)
+        _check_answers(outputs, pipeline, scores.double(), *mask)
     return session
 
 
@@ -60,7 +60,7 @@ def _distance(scores: Tensor, expected: Tensor) -> float:
 
 
 def _close(ours: Tensor, theirs: Tensor | float) -> Tensor:
-    return ours.isclose(torch.as_tensor(theirs), rtol=0, atol=ROUNDING, equal_nan=True)
+    return ours.double().isclose(torch.as_tensor(theirs).double(), rtol=0, atol=ROUNDING, equal_nan=True)
 
 
 def _check_answers(

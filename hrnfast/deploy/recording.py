@@ -1,13 +1,12 @@
 """The decoder as ONNX nodes, written down while the plain-torch backend runs once.
 
-`torch.onnx.export` gives the same arithmetic, but takes seconds for each few levels of the tree.
+`torch.onnx.export` gives the same arithmetic, but takes seconds and picks slower operators.
 The backend keeps to a few operators, each with the batch on axis 0, and these have their ONNX forms here.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from onnx import TensorProto
 from torch import Tensor
@@ -18,16 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from hrnfast.deploy.graph import Graph
 
 TYPES = {torch.float32: TensorProto.FLOAT, torch.int64: TensorProto.INT64, torch.bool: TensorProto.BOOL}
-ELEMENTWISE = {
-    "add": "Add",
-    "sub": "Sub",
-    "mul": "Mul",
-    "div": "Div",
-    "neg": "Neg",
-    "exp": "Exp",
-    "log": "Log",
-}
-ELEMENTWISE |= {"maximum": "Max", "bitwise_and": "And"}
+ELEMENTWISE = {name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Neg", "Exp", "Log")}
+ELEMENTWISE |= {"maximum": "Max", "bitwise_and": "And", "bitwise_not": "Not"}
 COMPARISONS = {"eq": "Equal", "lt": "Less", "gt": "Greater", "ge": "GreaterOrEqual"}
 REDUCTIONS = {"sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
 
@@ -111,7 +102,7 @@ class Recorder(TorchDispatchMode):
                 bounds = ("" if bound is None else value(bound, result.dtype) for bound in args)
                 return node("Clip", self.names[first], *bounds)
             case "full_like":
-                return node("Expand", value(args[0], result.dtype), node("Shape", self.names[first]))
+                return node("Expand", value(result[:1].tolist(), result.dtype), self.one_column)
             case "view" | "squeeze" | "unsqueeze":
                 return node("Reshape", self.names[first], value([0, *result.shape[1:]]))
             case "slice":
@@ -121,16 +112,8 @@ class Recorder(TorchDispatchMode):
                     if axis
                     else self.names[first]
                 )
-            case "split_with_sizes":
-                sizes, axis = args
-                return [
-                    self.cut(self.names[first], axis, *part) for part in zip(np.cumsum([0, *sizes]), sizes)
-                ]
             case "cat":
                 return node("Concat", *(self.names[part] for part in first), axis=args[0])
-            case "stack":
-                parts = (node("Unsqueeze", self.names[part], value(args)) for part in first)
-                return node("Concat", *parts, axis=args[0])
             case "select":
                 return node("Gather", self.names[first], value(args[1]), axis=args[0])
             case "index_select":

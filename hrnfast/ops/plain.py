@@ -4,49 +4,46 @@ import math
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 
 from hrnfast.ops import plain_passes as passes
-from hrnfast.ops.plain_passes import LOGSUMEXP, MAX, SUM
+from hrnfast.ops.checks import wide
+from hrnfast.ops.plain_passes import LOGSUMEXP, MAX, SUM, Reduction, masked
 from hrnfast.taxonomy.plan import Plan
 
 
-def widen(scores: Tensor) -> Tensor:
-    return scores if scores.dtype == torch.float64 else scores.float()
-
-
 def tree_pass(values: Tensor, plan: Plan, name: str) -> Tensor:
-    plan, wide = plan.to(values.device), widen(values)
+    families, widened = plan.to(values.device).families, values.to(wide(values.dtype))
     if name == "path_sum":
-        return passes.path_sum(wide, plan).to(values.dtype)
-    return passes.subtree_reduce(wide, plan, SUM if name == "subtree_sum" else MAX).to(values.dtype)
+        return passes.path_sum(widened, families).to(values.dtype)
+    return passes.subtree_reduce(widened, families, SUM if name == "subtree_sum" else MAX).to(values.dtype)
 
 
-def _may_end(allow: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
+def _may_end(allow: Tensor, plan: Plan) -> Tensor:
     """[B, N]: an allowed class, or no class but above an allowed one."""
-    own = passes.reduce_groups(allow.to(dtype), plan.columns, MAX)  # -inf where no class
-    return torch.where(own < 0, passes.subtree_reduce(own, plan, MAX), own) > 0
+    own = passes.reduce_groups(allow.float(), plan.columns, SUM)
+    no_class = torch.ones_like(plan.parents, dtype=own.dtype).index_fill(0, plan.classes, 0)
+    return own + no_class * passes.subtree_reduce(own, plan.families, SUM) > 0
 
 
-def _log_ends(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None) -> tuple[Tensor, Tensor]:
+def _log_ends(
+    scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, temperature: float = 1.0
+) -> tuple[Tensor, Tensor]:
     """Log weights of ending at each node, [B, N], and at none, [B, 1], shifted to peak at 0.
 
     The second is NaN for a row that holds NaN or +inf.
     """
-    scores = widen(scores)
+    scores = scores.to(wide(scores.dtype))
+    scores = scores if temperature == 1 else scores / temperature
     sound = (scores < math.inf).to(scores.dtype).amin(1, keepdim=True) > 0
     if allow is not None:
         allow = allow.reshape(-1, plan.width)
     if kind == "flat":
-        scores = scores if allow is None else torch.where(allow, scores, -math.inf)
+        scores = scores if allow is None else masked(scores, allow)
         ends = passes.reduce_groups(scores, plan.columns, LOGSUMEXP)
     else:
-        if kind == "conditional":
-            scores, childless = passes.sibling_log_softmax(scores, plan)
-            ends = torch.where(childless, passes.path_sum(scores, plan), -math.inf)
-        else:
-            ends = passes.path_sum(scores, plan)
-        if allow is not None:
-            ends = torch.where(_may_end(allow, plan, ends.dtype), ends, -math.inf)
+        ends = (passes.path_sum if kind == "hrn" else passes.conditional_ends)(scores, plan.families)
+        ends = ends if allow is None else masked(ends, _may_end(allow, plan))
     shift = ends.detach().amax(1, keepdim=True).clamp(min=0 if kind == "hrn" else torch.finfo(ends.dtype).min)
     none = -shift if kind == "hrn" else torch.full_like(shift, -math.inf)
     return ends - shift, torch.where(sound, none, math.nan)
@@ -58,14 +55,15 @@ def _total(weights: Tensor, none: Tensor) -> Tensor:
     return torch.where(total == 0, 1, total)
 
 
-def _top_level(mass: Tensor, plan: Plan) -> Tensor:
-    """Totals are taken from these, so that no marginal passes 1 and a lone root has exactly 1."""
-    return mass.index_select(1, plan.order[: plan.levels[0].size])
+def _subtrees(weights: Tensor, plan: Plan, reduction: Reduction) -> tuple[Tensor, Tensor]:
+    """Each node's mass and the forest's. One pass gives both, so a lone root's marginal is exactly 1."""
+    below = passes.reduce_below_heads(weights, plan.families, reduction)
+    return passes.with_heads(weights, below, plan.families), below[:, :1]
 
 
 def _marginals(ends: Tensor, none: Tensor, plan: Plan) -> Tensor:
-    mass = passes.subtree_reduce(ends.exp(), plan, SUM)
-    return mass / _total(_top_level(mass, plan), none)
+    mass, forest = _subtrees(ends.exp(), plan, SUM)
+    return mass / _total(forest, none)
 
 
 def marginals(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, log: bool) -> Tensor:
@@ -73,9 +71,19 @@ def marginals(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, log: 
     ends, none = _log_ends(scores, plan, kind, allow)
     if not log:
         return _marginals(ends, none, plan)
-    mass = passes.subtree_reduce(ends, plan, LOGSUMEXP)
-    total = passes.logsumexp(torch.cat([_top_level(mass, plan), none], 1))[:, None]
-    return torch.where((mass == -math.inf) & (none == none), -math.inf, mass - total)
+    mass, forest = _subtrees(ends, plan, LOGSUMEXP)
+    return torch.where((mass == -math.inf) & (none == none), -math.inf, mass - passes.logaddexp(forest, none))
+
+
+def _check_targets(target: Tensor, size: int, ignore_index: int) -> None:
+    """Raises as the CPU's kernels do. On a GPU or in a traced graph, such a row's loss is NaN instead."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or _len_torch_dispatch_stack()
+    if traced or not target.is_cpu:
+        return
+    target = torch.func.debug_unwrap(target)  # under vmap, the targets of all its calls
+    wrong = (target != ignore_index) & ((target < 0) | (target >= size))
+    if wrong.any():
+        raise IndexError(f"target {int(target[wrong][0])} is out of range: the taxonomy has {size} nodes")
 
 
 def loss(
@@ -89,6 +97,7 @@ def loss(
     smoothing: float,
 ) -> Tensor:
     plan = plan.to(scores.device)
+    _check_targets(target, plan.size, ignore_index)
     kept = target != ignore_index
     known = (target >= 0) & (target < plan.size)
     node = torch.where(known, target, 0)
@@ -115,30 +124,39 @@ def _answers(node: Tensor, prob: Tensor, found: Tensor, none: Tensor) -> tuple[T
     return torch.where(found & sound, node, -1), torch.where(sound, torch.where(found, prob, 0), math.nan)
 
 
+def _stop(mass: Tensor, plan: Plan, threshold: float) -> tuple[Tensor, Tensor]:
+    """The most probable node that reaches the threshold while no child does, and whether there is one."""
+
+    def reaches(values: Tensor) -> Tensor:
+        return (values >= threshold) & (values > 0)  # a tiny threshold rounds to 0
+
+    families = plan.families
+    if threshold > 0.5:  # those that reach it are one path
+        keys = (mass >= threshold).to(mass.dtype) * (plan.depths + 1)
+    else:
+        passed_on = reaches(passes.reduce_groups(mass, families.members, MAX))
+        heads = passes.padded(mass, 0).index_select(1, families.heads)
+        keys = passes.with_heads(mass, masked(heads, ~passed_on), families)
+    node = keys.argmax(1, keepdim=True)
+    return node, reaches(keys.gather(1, node))
+
+
 def decode(
     scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, threshold: float, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A threshold of 0 means none."""
     plan = plan.to(scores.device)
-    scores = widen(scores.detach())
-    ends, none = _log_ends(scores if temperature == 1 else scores / temperature, plan, kind, allow)
+    ends, none = _log_ends(scores.detach(), plan, kind, allow, temperature)
     mass = _marginals(ends, none, plan)
     if threshold:
-        reached = (mass >= threshold) & (mass > 0)
-        alone = passes.reduce_groups(reached.to(mass.dtype), plan.families, SUM)[:, 1:] == 0
-        keys = torch.where(reached & alone, mass, -math.inf)
-        node = best = keys.argmax(1, keepdim=True)
+        node, found = _stop(mass, plan, threshold)
     else:
         keys = ends.index_select(1, plan.class_nodes)
         best = keys.argmax(1, keepdim=True)
-        node = plan.class_nodes[best]
-    node, confidence = _answers(node, mass.gather(1, node), keys.gather(1, best) > -math.inf, none)
-
-    upwards = [node.clamp(min=0)]
-    for _ in range(plan.depth - 1):
-        upwards.append(plan.parents[upwards[-1]].clamp(min=0))
-    steps = plan.depths[upwards[0]] - torch.arange(plan.depth, device=node.device)
-    path = torch.cat(upwards, 1).gather(1, steps.clamp(min=0))
+        node, found = plan.class_nodes[best], keys.gather(1, best) > -math.inf
+    steps = plan.depths[node] - torch.arange(plan.depth, device=node.device)
+    path = passes.ancestors(node, plan.families).gather(1, steps.clamp(min=0))
+    node, confidence = _answers(node, mass.gather(1, node), found, none)
     on_path = (steps >= 0) & (node >= 0)
     prob = torch.where(on_path, mass.gather(1, path), 0)
     return node[:, 0], confidence[:, 0], torch.where(on_path, path, -1), prob
@@ -156,16 +174,15 @@ def topk(
 ) -> tuple[Tensor, Tensor]:
     """A rank of -1 means the classes."""
     plan = plan.to(scores.device)
-    scores = widen(scores.detach())
-    ends, none = _log_ends(scores if temperature == 1 else scores / temperature, plan, kind, allow)
+    ends, none = _log_ends(scores.detach(), plan, kind, allow, temperature)
     if rank < 0:
         keys = ends.index_select(1, plan.class_nodes)
     else:
-        keys = torch.where(plan.rank_of == rank, passes.subtree_reduce(ends, plan, LOGSUMEXP), -math.inf)
+        keys = masked(passes.subtree_reduce(ends, plan.families, LOGSUMEXP), plan.rank_of == rank)
     count = keys.shape[1]
     if k > count:
-        blank = torch.full_like(keys[:, :1], -math.inf)
-        keys = torch.cat([keys, blank.index_select(1, plan.order.new_zeros(k - count))], 1)
+        columns = torch.arange(k, device=keys.device).clamp(max=count)
+        keys = passes.padded(keys, -math.inf).index_select(1, columns)
     # ONNX's TopK gives ties to the lowest index; torch's does not.
     if exporting or torch.onnx.is_in_onnx_export():
         keys, best = keys.topk(k)

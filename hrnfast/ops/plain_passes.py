@@ -1,4 +1,4 @@
-"""Tree passes in plain torch, a level at a time, from gathers and dense reductions alone.
+"""Tree passes in plain torch, from gathers and dense reductions alone. `Families` describes the tables.
 
 ONNX Runtime and TensorRT accept every operator here, and autograd differentiates them to any order.
 """
@@ -10,15 +10,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hrnfast.taxonomy.plan import Groups, Plan
+from hrnfast.taxonomy.families import Families, Groups
+
+
+def masked(values: Tensor, keep: Tensor) -> Tensor:
+    """-inf where ``keep`` is false. ONNX Runtime takes six times as long over a `where`."""
+    kept = keep.to(values.dtype)
+    return values + (kept - 1) / kept
+
+
+def _finite(peak: Tensor) -> Tensor:
+    return peak.clamp(min=torch.finfo(peak.dtype).min)
+
+
+def _log(total: Tensor) -> Tensor:
+    """Of a sum of exponentials that peak at 1. An empty sum gets a finite log and no gradient."""
+    return total.clamp(min=0.5).log()
 
 
 def logsumexp(values: Tensor) -> Tensor:
     """Over the last axis. Unlike torch's, its gradient is 0 rather than NaN where all are -inf."""
-    shift = values.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(values.dtype).min)
-    total = (values - shift).exp().sum(-1)
-    empty = total == 0
-    return torch.where(empty, -math.inf, torch.where(empty, 1, total).log() + shift.squeeze(-1))
+    peak = values.detach().amax(-1, keepdim=True)
+    return peak.squeeze(-1) + _log((values - _finite(peak)).exp().sum(-1))
+
+
+def logaddexp(left: Tensor, right: Tensor) -> Tensor:
+    peak = torch.maximum(left, right).detach()
+    shift = _finite(peak)
+    return peak + _log((left - shift).exp() + (right - shift).exp())
 
 
 class Reduction(NamedTuple):
@@ -29,48 +48,67 @@ class Reduction(NamedTuple):
 
 SUM = Reduction(0.0, lambda values: values.sum(-1), torch.add)
 MAX = Reduction(-math.inf, lambda values: values.amax(-1), torch.maximum)
-LOGSUMEXP = Reduction(-math.inf, logsumexp, lambda a, b: logsumexp(torch.stack([a, b], -1)))
+LOGSUMEXP = Reduction(-math.inf, logsumexp, logaddexp)
+
+
+def padded(values: Tensor, blank: float) -> Tensor:
+    return torch.cat([values, torch.full_like(values[:, :1], blank)], 1)
 
 
 def reduce_groups(items: Tensor, groups: Groups, reduction: Reduction) -> Tensor:
     """[B, items] -> [B, groups]"""
-    blank = torch.full_like(items[:, :1], reduction.identity)
-    items = torch.cat([items, blank], 1)
-    parts = []
+    items, parts = padded(items, reduction.identity), []
     for bucket in groups.buckets:
         members = items.index_select(1, bucket.flatten())
         parts.append(members if bucket.shape[1] == 1 else reduction.many(members.unflatten(1, bucket.shape)))
-    return torch.cat([*parts, blank], 1).index_select(1, groups.rows)
+    parts.append(torch.full_like(items[:, :1], reduction.identity))
+    return torch.cat(parts, 1).index_select(1, groups.rows)
 
 
-def split_levels(values: Tensor, plan: Plan) -> list[Tensor]:
-    return list(values.index_select(1, plan.order).split([level.size for level in plan.levels], 1))
+def with_heads(values: Tensor, of_heads: Tensor, families: Families) -> Tensor:
+    """[B, N]: the leaves' entries of ``values``, and for the other nodes those of ``of_heads``, [B, F]."""
+    return torch.cat([values, of_heads], 1).index_select(1, families.place)
 
 
-def join_levels(levels: list[Tensor], plan: Plan) -> Tensor:
-    return torch.cat(levels, 1).index_select(1, plan.position)
+def _sums_to_heads(values: Tensor, families: Families) -> Tensor:
+    """[B, F]: the sum from the top down to each family's head. Each jump doubles the levels summed."""
+    sums = padded(values, 0).index_select(1, families.heads)
+    for jump in families.jumps:
+        sums = sums + sums.index_select(1, jump)
+    return sums
 
 
-def path_sum(values: Tensor, plan: Plan) -> Tensor:
-    levels = split_levels(values, plan)
-    for d in range(1, plan.depth):
-        levels[d] = levels[d] + levels[d - 1].index_select(1, plan.levels[d].parent)
-    return join_levels(levels, plan)
+def path_sum(values: Tensor, families: Families) -> Tensor:
+    return values + _sums_to_heads(values, families).index_select(1, families.family)
 
 
-def subtree_reduce(values: Tensor, plan: Plan, reduction: Reduction) -> Tensor:
-    levels = split_levels(values, plan)
-    for d in range(plan.depth - 1, 0, -1):
-        below = reduce_groups(levels[d], plan.levels[d].families, reduction)
-        levels[d - 1] = reduction.pair(levels[d - 1], below)
-    return join_levels(levels, plan)
+def reduce_below_heads(values: Tensor, families: Families, reduction: Reduction) -> Tensor:
+    """[B, F]: over each head and all below it. Column 0 is over the whole forest."""
+    stages = [padded(reduce_groups(values, families.head_and_leaves, reduction), reduction.identity)]
+    for left, right in families.subtrees.joins:
+        stages.append(reduction.pair(stages[-1].index_select(1, left), stages[-1].index_select(1, right)))
+    return torch.cat(stages, 1).index_select(1, families.subtrees.rows)
 
 
-def sibling_log_softmax(scores: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Log-softmax within each family, and whether a node has no child above -inf."""
-    family = plan.parents + 1
-    peak = reduce_groups(scores.detach(), plan.families, MAX).clamp(min=torch.finfo(scores.dtype).min)
-    scores = scores - peak.index_select(1, family)  # first, or a huge peak would swallow the log of the sum
-    total = reduce_groups(scores.exp(), plan.families, SUM)
-    childless = total == 0
-    return scores - torch.where(childless, 1, total).log().index_select(1, family), childless[:, 1:]
+def subtree_reduce(values: Tensor, families: Families, reduction: Reduction) -> Tensor:
+    return with_heads(values, reduce_below_heads(values, families, reduction), families)
+
+
+def conditional_ends(scores: Tensor, families: Families) -> Tensor:
+    """Each family's log-softmax, summed down each path; -inf at a node that has a child above -inf."""
+    peak = _finite(reduce_groups(scores.detach(), families.members, MAX))
+    # First, or a huge peak would swallow the log of the sum.
+    scores = scores - peak.index_select(1, families.family)
+    total = reduce_groups(scores.exp(), families.members, SUM)
+    given_parent = scores - _log(total).index_select(1, families.family)
+    to_heads = _sums_to_heads(given_parent, families)
+    to_leaves = given_parent + to_heads.index_select(1, families.family)
+    return with_heads(to_leaves, masked(to_heads, total == 0), families)
+
+
+def ancestors(node: Tensor, families: Families) -> Tensor:
+    """[B, 1] -> [B, at least D]: the node, its parent and so on, and N past the top."""
+    upwards = families.family[node]
+    for jump in families.jumps:
+        upwards = torch.cat([upwards, jump[upwards]], 1)
+    return torch.cat([node, families.heads[upwards]], 1)

@@ -4,30 +4,14 @@ import copy
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hrnfast import _extension
-
-
-class Groups(NamedTuple):
-    """Items sorted into groups, so that gathers and dense reductions can reduce each group."""
-
-    # [groups, width] item numbers for groups of about one size, padded with the item count.
-    buckets: tuple[Tensor, ...]
-    # Each group's row in the joined buckets; empty groups share the row past the end.
-    rows: Tensor
-
-
-class Level(NamedTuple):
-    """The nodes at one depth, as children of the level above (or of one virtual root)."""
-
-    size: int
-    parent: Tensor  # position in the level above
-    families: Groups
+from hrnfast.taxonomy.families import as_table, families_of, groups_of
 
 
 class Plan:
@@ -53,34 +37,24 @@ class Plan:
         order = np.argsort(depths, kind="stable")
         levels = np.split(order, np.cumsum(np.bincount(depths))[:-1])
         self.depth = len(levels)
-        within = np.zeros(self.size + 1, np.int64)  # the last entry serves parent -1
-        for nodes in levels:
-            within[nodes] = np.arange(len(nodes))
         enter, leave = _depth_first(parents, levels)
         self._native = _NativeTree(parents, depths, enter, leave, rank_of, classes)
         self.handle = self._native.handle
-        position = np.empty_like(order)
-        position[order] = np.arange(self.size)
         class_nodes = np.flatnonzero(np.bincount(classes))
         repeated = np.flatnonzero(np.bincount(classes)[classes] > 1)
         self.repeats = len(repeated) > 0
 
         # Tables made under inference mode could never be saved for backward.
         with torch.inference_mode(False):
-            self.parents, self.depths = _tensor(parents), _tensor(depths)
-            self.classes, self.class_nodes = _tensor(classes), _tensor(class_nodes)
-            self.rank_of = _tensor(rank_of)
+            self.parents, self.depths = as_table(parents), as_table(depths)
+            self.classes, self.class_nodes = as_table(classes), as_table(class_nodes)
+            self.rank_of = as_table(rank_of)
             # The columns that share a class, and one number for each such class.
-            self.repeated = _tensor(repeated)
-            self.repeated_class = _tensor(np.unique(classes[repeated], return_inverse=True)[1])
-            self.enter, self.leave = _tensor(enter), _tensor(leave)
-            self.order, self.position = _tensor(order), _tensor(position)
-            self.columns = _groups(classes, self.size)
-            self.families = _groups(parents + 1, self.size + 1)  # group 0 is the top level
-            self.levels = tuple(
-                Level(len(nodes), _tensor(up := within[parents[nodes]]), _groups(up, len(above)))
-                for above, nodes in itertools.pairwise([order[:1], *levels])
-            )
+            self.repeated = as_table(repeated)
+            self.repeated_class = as_table(np.unique(classes[repeated], return_inverse=True)[1])
+            self.enter, self.leave = as_table(enter), as_table(leave)
+            self.columns = groups_of(classes, self.size)
+            self.families = families_of(parents, enter, leave)
 
     def to(self, device: torch.device | str) -> "Plan":
         """This plan on ``device``. Each device gets one copy, which later calls return."""
@@ -123,16 +97,13 @@ class _NativeTree:
             weakref.finalize(self, extension.drop_tree, self.handle)
 
 
-def _tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(array, np.int64))
-
-
 def _move(table: Any, device: torch.device) -> Any:
     if isinstance(table, Tensor):
         return table.to(device)
-    if isinstance(table, Groups | Level):
-        return type(table)(*(_move(part, device) for part in table))
-    return tuple(_move(part, device) for part in table) if isinstance(table, tuple) else table
+    if not isinstance(table, tuple):
+        return table
+    parts = [_move(part, device) for part in table]
+    return tuple(parts) if type(table) is tuple else type(table)(*parts)
 
 
 def _depth_first(parents: np.ndarray, levels: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -147,22 +118,3 @@ def _depth_first(parents: np.ndarray, levels: list[np.ndarray]) -> tuple[np.ndar
         eldest = np.diff(parents[nodes], prepend=-2) != 0
         enter[nodes] = enter[parents[nodes]] + 1 + before - np.maximum.accumulate(before * eldest)
     return enter[:-1], (enter + sizes)[:-1]
-
-
-def _groups(group_of: np.ndarray, count: int) -> Groups:
-    """Buckets hold sizes within a factor of two, so padding at most doubles the tables."""
-    sizes = np.bincount(group_of, minlength=count)
-    starts = np.cumsum(sizes) - sizes
-    items = np.append(np.argsort(group_of, kind="stable"), len(group_of))
-    filled = np.flatnonzero(sizes)
-    bucket_of = np.frexp(sizes[filled] - 1)[1]
-    rows, buckets, done = np.full(count, len(filled)), [], 0
-    for bucket in np.flatnonzero(np.bincount(bucket_of)):
-        groups = filled[bucket_of == bucket]
-        place = np.arange(sizes[groups].max())
-        buckets.append(
-            _tensor(items[np.where(place < sizes[groups, None], starts[groups, None] + place, -1)])
-        )
-        rows[groups] = done + np.arange(len(groups))
-        done += len(groups)
-    return Groups(tuple(buckets), _tensor(rows))

@@ -25,7 +25,7 @@ def outputs(path, **inputs):
     )
 
 
-@pytest.mark.parametrize(("threshold", "rank"), [(None, None), (0.3, "family")])
+@pytest.mark.parametrize(("threshold", "rank"), [(None, None), (0.3, "family"), (0.8, None)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_decoder_matches_pytorch_on_hard_rows(kind, threshold, rank, tmp_path):
     tree, path = FLAT if kind == "flat" else TREE, tmp_path / "decoder.onnx"
@@ -84,6 +84,20 @@ def test_size_is_linear_in_the_tree(tmp_path):
     parents = [-1] * 5001 + [0] * 5000 + list(range(1, 5001))
     export_onnx(Decoder(Taxonomy.from_parents(parents)), torch.zeros(1, len(parents)), tmp_path / "wide.onnx")
     assert (tmp_path / "wide.onnx").stat().st_size < 100 * len(parents)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_depth_adds_few_operators(kind, tmp_path):
+    chain = Taxonomy.from_parents([*range(1, 1000), -1])
+    example = torch.zeros(1, 1 if kind == "flat" else 1000)
+    export_onnx(Decoder(chain, kind, 0.3), example, tmp_path / "chain.onnx", top_k=2, rank=500, allow=True)
+    assert len(onnx.load(tmp_path / "chain.onnx").graph.node) < 500
+
+
+def test_a_tree_of_one_level_exports(tmp_path):
+    decoder, scores = Decoder(Taxonomy.from_parents([-1] * 3), "conditional", 0.4), torch.randn(9, 3)
+    export_onnx(decoder, scores, tmp_path / "x.onnx")
+    assert_same(outputs(tmp_path / "x.onnx", scores=scores), decoder(scores))
 
 
 class Drifting(nn.Module):

@@ -32,7 +32,8 @@ class Plan:
         self.size, self.width, self.ranks = len(parents), len(classes), tuple(ranks)
         self.classes_first = bool((classes == np.arange(len(classes))).all())
         self.device = torch.device("cpu")
-        self._copies: dict[torch.device, Plan] = {self.device: self}
+        self._copies: dict[torch.device, Plan] = {}
+        self.derived: dict[Any, Any] = {}  # tables that later layers build from this plan, on any device
 
         order = np.argsort(depths, kind="stable")
         levels = np.split(order, np.cumsum(np.bincount(depths))[:-1])
@@ -40,6 +41,7 @@ class Plan:
         enter, leave = _depth_first(parents, levels)
         self._native = _NativeTree(parents, depths, enter, leave, rank_of, classes)
         self.handle = self._native.handle
+        self._native.plans.add(self)
         class_nodes = np.flatnonzero(np.bincount(classes))
         repeated = np.flatnonzero(np.bincount(classes)[classes] > 1)
         self.repeats = len(repeated) > 0
@@ -56,19 +58,27 @@ class Plan:
             self.columns = groups_of(classes, self.size)
             self.families = families_of(parents, enter, leave)
 
+    @staticmethod
+    def of(handle: int) -> "Plan":
+        """The plan that an op's ``handle`` names, on any of its devices."""
+        if handle not in _NativeTree.alive:
+            raise RuntimeError("the Taxonomy that this graph was traced with is gone")
+        return next(iter(_NativeTree.alive[handle].plans))
+
     def to(self, device: torch.device | str) -> "Plan":
         """This plan on ``device``. Each device gets one copy, which later calls return."""
         if device == self.device:
             return self
         device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
-        if device in self._copies:
-            return self._copies[device]
+        if device == self.device or device in self._copies:
+            return self._copies.get(device, self)
         moved = copy.copy(self)
         with torch.inference_mode(False):
             vars(moved).update({name: _move(table, device) for name, table in vars(self).items()})
-        moved.device = device
+        moved.device, moved._copies = device, {}  # no cycle, so the tables go with their last user
         if type(moved.parents) is Tensor and not torch.compiler.is_compiling():  # never keep a traced copy
             self._copies[device] = moved
+            self._native.plans.add(moved)
         return moved
 
     def __copy__(self) -> "Plan":
@@ -89,9 +99,12 @@ class _NativeTree:
     """Owns a tree in the extension, under a number that an op can take as an argument."""
 
     _handles = itertools.count(2)  # tracing treats 0 and 1 as constants
+    alive: "weakref.WeakValueDictionary[int, _NativeTree]" = weakref.WeakValueDictionary()
 
     def __init__(self, *tables: np.ndarray) -> None:
         self.handle = next(self._handles)
+        self.plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+        self.alive[self.handle] = self
         if extension := _extension.optional():
             extension.add_tree(self.handle, *tables)
             weakref.finalize(self, extension.drop_tree, self.handle)

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import hrnfast
 from hrnfast import Taxonomy, ops
 from hrnfast.ops import launchers, library
+from hrnfast.taxonomy.plan import Plan
 from tests.ops.samples import close, every_kind, gradient, random_scores, random_tree
 from tests.oracle import Oracle
 
@@ -239,6 +240,21 @@ def test_modules_copy_and_move(native):
     gc.collect()
     for twin in twins:
         close(twin(scores, Y.to(native)), expected)
+
+
+def test_tables_go_with_their_last_user():
+    plan = random_tree(2, 20).plan
+    handle, moved = plan.handle, plan.to("meta")
+    assert plan.to("meta") is moved and plan.to("cpu") is plan
+    gc.disable()
+    try:
+        del plan
+        assert Plan.of(handle) is moved
+        del moved
+        with pytest.raises(RuntimeError, match="is gone"):
+            Plan.of(handle)
+    finally:
+        gc.enable()
 
 
 def test_a_missing_extension_is_reported_once():

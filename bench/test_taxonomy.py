@@ -1,5 +1,6 @@
 """Loading trees, and rolling a wide flat model up to one rank."""
 
+import contextlib
 import csv
 import os
 import subprocess
@@ -74,6 +75,29 @@ def test_load_ncbi(race):
         ]
     }
     race(lambda: Taxonomy.load(folder), split, rounds=1, peak_mb=peak)
+
+
+@pytest.mark.parametrize("shape", ["ncbi", "chain", "star"])
+def test_commands(race, tmp_path, shape):
+    """Each command in this process, beside the load that it starts with. Chain and star are synthetic."""
+    if shape == "ncbi":
+        path = ncbi_folder()
+    else:
+        parents = [*range(1, 10_000), -1] if shape == "chain" else [50_000] * 50_000 + [-1]
+        letters = np.random.default_rng(0).choice([*"abcdefghijklmnopqrstuvwxyz"], (len(parents), 12))
+        Taxonomy.from_parents(parents, map("".join, letters)).save(path := tmp_path / "taxa.csv")
+
+    def command(*arguments):
+        with contextlib.suppress(SystemExit):
+            hrnfast.cli.main(["taxonomy", *arguments])
+
+    commands = {
+        "check": lambda: command("check", path),
+        "show --depth 2": lambda: command("show", path, "--depth", 2),
+        "convert": lambda: command("convert", path, tmp_path / "taxa.json"),
+        "diff": lambda: command("diff", path, tmp_path / "taxa.json"),
+    }
+    race(lambda: Taxonomy.load(path), commands, rounds=1)
 
 
 @pytest.mark.parametrize("leaves", [9_000, 90_000, 900_000])

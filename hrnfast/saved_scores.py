@@ -16,6 +16,7 @@ from hrnfast.taxonomy.tree import Taxonomy
 _BATCH_SCORES = 2**22
 _BATCH_ROWS = 8192
 _SLACK = 0.05  # saved probabilities are often rounded, or in float16
+_TOTALS = (1, 100, 255)  # of fractions, percentages and a softmax in bytes
 
 
 class SavedScores:
@@ -25,16 +26,23 @@ class SavedScores:
         self.path = path
         self.rows, self.width = self._mapped().shape
         self._step = min(max(_BATCH_SCORES // self.width, 1), _BATCH_ROWS)
-        first = self._read(0)
+        first = self._read(0, self._step)
         first = first[~first.isnan().any(1)]
-        fractions = bool(len(first) and first.min() >= 0 and 0 < first.max() <= 1 + _SLACK)
-        normalised = fractions and bool(((first.sum(1) - 1).abs() <= _SLACK).float().mean() >= 0.5)
-        self.probabilities = normalised if probabilities is None else probabilities
+        positive = bool(len(first) and first.min() >= 0 and first.max() > 0)
+        fractions = positive and bool(first.max() <= 1 + _SLACK)
+        fitting = (total for total in _TOTALS if _near(first.sum(1), total).float().mean() >= 0.5)
+        total = next(fitting, None) if positive else None
+        self.probabilities, self._total = total == 1 if probabilities is None else probabilities, total or 1
         self.remark = ""
-        if normalised and probabilities is None:
+        if total == 1 and probabilities is None:
             self.remark = "the rows sum to 1, so they are read as probabilities (--logits overrules this)"
-        elif normalised and not probabilities:
+        elif total == 1 and not probabilities:
             self.remark = "the rows sum to 1 and look like probabilities, but --logits reads them as logits"
+        elif total and probabilities is None:
+            raise ValueError(
+                f"the rows of {path} sum to about {total}, like scaled probabilities: "
+                "pass --probabilities or --logits"
+            )
         elif fractions and probabilities is None and first.numel() > 32:  # a few logits may do so by chance
             raise ValueError(
                 f"the numbers in {path} lie in 0..1 like probabilities, but the rows do not sum to 1. "
@@ -57,13 +65,14 @@ class SavedScores:
         if kind != "flat" and self.probabilities:
             raise ValueError(f"{self.path} holds probabilities, but --kind {kind} needs logits")
 
-    def batches(self) -> Iterator[Tensor]:
+    def batches(self, depth: int) -> Iterator[Tensor]:
         """Logits. An empty file gives one empty batch, so that the options are checked all the same."""
-        for start in range(0, max(self.rows, 1), self._step):
-            batch = self._read(start)
+        step = min(self._step, _BATCH_SCORES // depth)  # each answer holds a path of that depth
+        for start in range(0, max(self.rows, 1), step):
+            batch = self._read(start, step)
             if self.probabilities and len(batch):
                 total = batch.sum(1)
-                wrong = (batch.amin(1) < 0) | (((total - 1).abs() > _SLACK) & (total != 0))
+                wrong = (batch.amin(1) < 0) | (~_near(total, self._total) & (total > 0))
                 for row in wrong.nonzero()[:1, 0]:
                     raise ValueError(
                         f"row {start + row} of {self.path} looks like logits, not probabilities: it runs "
@@ -72,9 +81,9 @@ class SavedScores:
                 batch.log_()
             yield batch
 
-    def _read(self, start: int) -> Tensor:
+    def _read(self, start: int, count: int) -> Tensor:
         # Mapped afresh for each batch, because the pages of one long-lived map add up in resident memory.
-        rows = self._mapped()[start : start + self._step]
+        rows = self._mapped()[start : start + count]
         return torch.from_numpy(np.array(rows, np.float64 if rows.itemsize > 4 else np.float32, order="C"))
 
     def _mapped(self) -> np.ndarray:
@@ -89,6 +98,10 @@ class SavedScores:
                 f"{self.path} must hold numbers in [rows, columns], not {array.dtype} {array.shape}"
             )
         return np.atleast_2d(array)
+
+
+def _near(sums: Tensor, total: int) -> Tensor:
+    return (sums / total - 1).abs() <= _SLACK
 
 
 def answer(

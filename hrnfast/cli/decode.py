@@ -52,7 +52,7 @@ def decode(
     top = min(top, len(tree))
     answers, done, broken = Answers(tree, top), 0, 0
     with csv_writer(output, ["row", *answers.header]) as write:
-        for logits in saved.batches():
+        for logits in saved.batches(tree.depth):
             prediction, best = answer(logits, tree, kind, threshold, rank, top, mask)
             write([row, *cells] for row, cells in enumerate(answers.rows(*prediction, best), done))
             done += len(logits)

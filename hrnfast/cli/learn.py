@@ -34,6 +34,7 @@ def learn(
     import numpy as np
 
     from hrnfast.taxonomy.learn import clustering, leave_one_out_confusion, tradeoff
+    from hrnfast.taxonomy.lookup import SEPARATOR
     from hrnfast.taxonomy.output import refuse_overwriting
     from hrnfast.taxonomy.show import MOST_DRAWN, draw
 
@@ -48,9 +49,11 @@ def learn(
     source, vectors, target = _read(labels, features, backbone, image_size)
     leaves, codes = np.unique(target, return_inverse=True)
     rank = source.ranks[-1] if source.ranks[0] != "level0" else "class"
-    confusion = leave_one_out_confusion(vectors, codes)
-    taxonomy = clustering.learn_taxonomy(confusion, _names(source, leaves.tolist()), method, levels, rank)
-    del confusion
+    paths = [source.path(leaf) for leaf in leaves.tolist()]
+    tree = clustering.cluster(leave_one_out_confusion(vectors, codes), method)
+    # With their old paths as ids, the classes are still found by the labels that they came from.
+    ids = [SEPARATOR.join(path) for path in paths] if source.depth > 1 else ()
+    taxonomy = clustering.as_taxonomy(tree, _names(paths), levels, rank, ids)
     taxonomy.save(output)
     print(f"Wrote {output}: {len(leaves):,} classes from {len(codes):,} samples, depth {taxonomy.depth}")
 
@@ -99,7 +102,7 @@ def _read(
     return examples.taxonomy, vectors.numpy(), target.numpy()
 
 
-def _names(taxonomy: "Taxonomy", leaves: list[int]) -> list[str]:
+def _names(paths: list[tuple[str, ...]]) -> list[str]:
     """The leaves' names, or their paths where a name alone would stand for two."""
-    uses = Counter(taxonomy.names[leaf] for leaf in leaves)
-    return [" ".join(path) if uses[path[-1]] > 1 else path[-1] for path in map(taxonomy.path, leaves)]
+    uses = Counter(path[-1] for path in paths)
+    return [" ".join(path) if uses[path[-1]] > 1 else path[-1] for path in paths]

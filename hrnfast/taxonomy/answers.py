@@ -24,12 +24,17 @@ class Answers:
         self._ranks = taxonomy.ranks if len(taxonomy.ranks) <= _MOST_RANKS else ()
         self._template = lru_cache(2**16)(self._fill)
         self._name = lru_cache(2**16)(lambda node: taxonomy.full_name(node) if node >= 0 else "")
+        self._top_width = 2 + ("display_name" in self._extras)
 
         self.header = ["node", "name", "rank", "confidence", "lineage", *self._extras]
-        for rank in (*self._ranks, *(f"top{place + 1}" for place in range(top))):
+        for rank in self._ranks:
             self.header += [
                 f"{rank}_name" if rank in (*self.header, "path", "row") else rank,
                 f"{rank}_confidence",
+            ]
+        for place in range(1, top + 1):
+            self.header += [
+                f"top{place}{end}" for end in ("", "_confidence", "_display_name")[: self._top_width]
             ]
 
     def rows(
@@ -37,23 +42,27 @@ class Answers:
     ) -> Iterator[list[object]]:
         """One row for each of a `Prediction`'s, given as tensors or arrays. `best` is from `topk`."""
         # Flat lists: one for each row would keep the garbage collector busy for longer than the writing.
-        marginals, width, top = prob.flatten().tolist(), prob.shape[1], self._top_cells(best)
+        marginals, width = prob.flatten().tolist() if self._ranks else [], prob.shape[1]
+        top, cells = self._top_cells(best), self._top * self._top_width
         for at, (answer, sure) in enumerate(zip(node.tolist(), confidence.tolist())):
             template, slots = self._template(answer)
-            row = template + top[2 * self._top * at : 2 * self._top * (at + 1)]
+            row = template + top[cells * at : cells * (at + 1)]
             row[3] = f"{sure:.6g}"
             for depth, slot in slots:
                 row[slot] = f"{marginals[at * width + depth]:.6g}"
             yield row
 
     def _top_cells(self, best: Any) -> list[object]:
-        """Name, confidence, name, ... for a whole batch. Padding is blank."""
+        """Name, confidence and perhaps display name, again and again, for a whole batch. Padding is blank."""
         if not self._top:
             return []
         nodes, shares = (part.flatten().tolist() for part in best)
-        cells: list[object] = [""] * (2 * len(nodes))
-        cells[::2] = map(self._name, nodes)
-        cells[1::2] = [f"{share:.6g}" if node >= 0 else "" for node, share in zip(nodes, shares)]
+        step, shown = self._top_width, self._taxonomy.display_names
+        cells: list[object] = [""] * (step * len(nodes))
+        cells[::step] = map(self._name, nodes)
+        cells[1::step] = [f"{share:.6g}" if node >= 0 else "" for node, share in zip(nodes, shares)]
+        if step > 2:
+            cells[2::step] = [shown[node] if node >= 0 else "" for node in nodes]
         return cells
 
     def _fill(self, node: int) -> tuple[list[object], list[tuple[int, int]]]:

@@ -1,13 +1,12 @@
 """Which node of one release of a taxonomy is which node of the next."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from hrnfast.taxonomy.columns import key
-from hrnfast.taxonomy.lookup import SEPARATOR, Label
+from hrnfast.taxonomy.lookup import SEPARATOR, Label, Positions
 from hrnfast.taxonomy.table import TITLE_ROWS, blaming, read_rows
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -58,7 +57,7 @@ def compare(old: Taxonomy, new: Taxonomy, renames: Renames = ()) -> Changes:
         if matcher.source[after] < 0:  # where two nodes merge, the one that stayed keeps its place
             matcher.source[after] = before
     matcher.match()
-    matcher.match(by=lambda tree, node: tree.full_name(node))
+    matcher.match(by=lambda tree: tree.full_names)
     # Some ids spell a position and are reused. Trust them only if no matched node changed its own.
     known = (
         (node, before)
@@ -66,7 +65,7 @@ def compare(old: Taxonomy, new: Taxonomy, renames: Renames = ()) -> Changes:
         if before >= 0 and (before, node) not in pairs
     )
     if all(new.source_ids[node] == old.source_ids[before] for node, before in known):
-        matcher.match(by=lambda tree, node: tree.source_ids[node])
+        matcher.match(by=lambda tree: tree.source_ids)
 
     source, kept = matcher.source, [node for node, before in enumerate(matcher.source) if before >= 0]
     return Changes(
@@ -86,18 +85,20 @@ class _Matcher:
         self.old_parents, self.new_parents = old.parents.tolist(), new.parents.tolist()
         self.source = [-1] * len(new)
         self.top_down = new.depths.argsort(stable=True).tolist()
-        self.children = _unique(zip(self.old_parents, old.names))
+        self.children = Positions(zip(self.old_parents, old.names)).unique()
 
     def old_parent(self, node: int) -> int | None:
         """The old id of a new node's parent: -1 at the top level, None if the parent is new."""
         parent = self.new_parents[node]
         return -1 if parent < 0 else self.source[parent] if self.source[parent] >= 0 else None
 
-    def match(self, by: Callable[[Taxonomy, int], str] | None = None, taken: Iterable[int] = ()) -> None:
+    def match(self, by: Callable[[Taxonomy], Iterable[str]] | None = None, taken: Iterable[int] = ()) -> None:
         """Give each open node its namesake under the matched parent, or else its twin under `by`."""
+        if -1 not in self.source:
+            return
         twins = {}
-        if by is not None and -1 in self.source:
-            olds, news = (_unique(by(tree, v) for v in range(len(tree))) for tree in (self.old, self.new))
+        if by is not None:
+            olds, news = (Positions(by(tree)).unique() for tree in (self.old, self.new))
             twins = {node: olds[text] for text, node in news.items() if text and text in olds}
         taken = {*taken, *self.source}
         for node in self.top_down:
@@ -110,12 +111,6 @@ class _Matcher:
                         self.source[node] = before
                         taken.add(before)
                         break
-
-
-def _unique(keys: Iterable[Hashable]) -> dict[Hashable, int]:
-    listed = list(keys)
-    counts = Counter(listed)
-    return {each: at for at, each in enumerate(listed) if counts[each] == 1}
 
 
 def _resolve(renames: Renames, old: Taxonomy, new: Taxonomy) -> dict[tuple[int, int], None]:

@@ -1,22 +1,18 @@
 """What is probably wrong in a taxonomy file that loads all the same."""
 
-import itertools
 import os
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from hrnfast.taxonomy.label_rows import read_label_rows
-from hrnfast.taxonomy.lookup import SEPARATOR
+from hrnfast.taxonomy.lookup import SEPARATOR, Positions
 from hrnfast.taxonomy.readers import Source
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS
+from hrnfast.taxonomy.spelling import folded, one_edit_apart
 from hrnfast.taxonomy.table import blaming
 from hrnfast.taxonomy.tree import Taxonomy
-
-# Shorter words that differ in one letter, as in "Type A" and "Type B", are seldom misspelt.
-_LONG_WORD = re.compile(r"(?<!\w)[^\W\d_]{5,40}(?!\d)|(?<=_)[^\W\d_]{5,40}(?!\d)")
 
 
 class Check:
@@ -25,15 +21,17 @@ class Check:
     def __init__(self, source: Source) -> None:
         self.source, self.taxonomy = source, source.taxonomy
         self.parents: list[int] = self.taxonomy.parents.tolist()
-        self.names = [self.taxonomy.full_name(node) for node in range(len(self.parents))]
+        self.names = self.taxonomy.full_names
 
     def several_parents(self) -> Iterator[str]:
         yield from self.source.several_parents
-        # A group that is named after one of its members is no mistake.
-        nodes = (
-            v for v, parent in enumerate(self.parents) if parent < 0 or self.names[parent] != self.names[v]
-        )
-        for group in _repeats(nodes, self.names.__getitem__):
+        for namesakes in Positions(self.names).repeats():
+            # A group that is named after one of its members is no mistake.
+            group = [
+                v for v in namesakes if self.parents[v] < 0 or self.names[self.parents[v]] != self.names[v]
+            ]
+            if len(group) < 2:
+                continue
             under = [self._under(node) for node in group[:8]]
             if len(set(under)) < len(under):  # the parents are namesakes too
                 under = [self._under(node, whole=True) for node in group[:8]]
@@ -42,16 +40,15 @@ class Check:
             yield f"{self.names[group[0]]!r} stands {places}{more}"
 
     def near_duplicates(self) -> Iterator[str]:
-        pairs: set[tuple[int, int]] = set()
-        everyone = range(len(self.names))
-        for group in _repeats(everyone, lambda node: _folded(self.names[node])):
-            pairs.update((group[0], node) for node in group[1:])
-        for siblings in _repeats(everyone, self.parents.__getitem__):
-            pairs.update(self._one_edit_apart(siblings))
+        names, parents = self.taxonomy.names, np.array(self.parents)
+        alike = Positions(map(folded, self.names)).repeats()
+        pairs = {(first, node) for first, *others in alike for node in others}
+        pairs.update(one_edit_apart(names, parents))
         # In an edge list, a misspelt parent becomes a new top-level node.
-        if self.parents.count(-1) > 1:
-            inner = self._one_edit_apart(sorted(set(self.parents) - {-1}))
-            pairs.update(pair for pair in inner if min(self.parents[node] for node in pair) < 0)
+        if self.parents.count(-1) > 1 and (inner := sorted(set(self.parents) - {-1})):
+            for one, other in one_edit_apart([names[node] for node in inner], np.zeros(len(inner), np.int64)):
+                if min(self.parents[inner[one]], self.parents[inner[other]]) < 0:
+                    pairs.add((inner[one], inner[other]))
         for (_, first), (_, second) in sorted(
             sorted((self.source.lines[v], v) for v in pair) for pair in pairs
         ):
@@ -61,6 +58,8 @@ class Check:
 
     def rank_gaps(self) -> Iterator[str]:
         ranks, rank_of = self.taxonomy.ranks, self.taxonomy.rank_of.tolist()
+        if ranks[0] == "level0" and not ranks[-1].startswith("level"):
+            return  # a learned tree: its classes are one rank, however deep each hangs
         # Among Linnaean ranks, those such as "subfamily" are optional.
         main = [at for at, rank in enumerate(ranks) if rank in SEVEN_RANKS]
         expected = main if len(main) > 1 else range(len(ranks))
@@ -71,17 +70,6 @@ class Check:
             if rank > start + 1 and (missing := [ranks[at] for at in expected if start < at < rank]):
                 gap = " or ".join(missing)
                 yield f"{ranks[rank]} {self._named(node)} stands {self._under(node)} with no {gap}"
-
-    def _one_edit_apart(self, nodes: list[int]) -> Iterator[tuple[int, int]]:
-        """Such names agree once each loses at most one letter, which hashing finds in linear time."""
-        seen: dict[str, int] = {}
-        for node in nodes:
-            name = self.taxonomy.names[node].casefold()[:200]
-            cuts = (at for word in _LONG_WORD.finditer(name) for at in range(*word.span()))
-            for variant in {name, *(name[:at] + name[at + 1 :] for at in cuts)}:
-                other = seen.setdefault(variant, node)
-                if other != node and _is_one_edit(name, self.taxonomy.names[other].casefold()):
-                    yield other, node
 
     def _line(self, node: int) -> str:
         return f" (line {self.source.lines[node]})" if self.source.lines[node] else ""
@@ -101,9 +89,7 @@ def missing_labels(path: str | os.PathLike[str], taxonomy: Taxonomy, limit: int)
         rows = read_label_rows(Path(path), taxonomy, None)
     found = 0
     for label, line in rows.first_lines().items():
-        if found >= limit and not taxonomy.find_all(
-            label if isinstance(label, str) else [*filter(None, label)][-1]
-        ):
+        if found >= limit and not taxonomy.find_all(label, rows.rank_of(label)):
             yield f"{rows.unit} {line}: {label!r} is not in the taxonomy"
             continue
         try:
@@ -111,25 +97,3 @@ def missing_labels(path: str | os.PathLike[str], taxonomy: Taxonomy, limit: int)
         except ValueError as error:
             found += 1
             yield str(error)
-
-
-def _repeats(nodes: Iterable[int], key: Callable[[int], Hashable]) -> Iterator[list[int]]:
-    first: dict[Hashable, int] = {}
-    later = defaultdict(list)
-    for node in nodes:
-        if (start := first.setdefault(key(node), node)) != node:
-            later[start].append(node)
-    return ([start, *others] for start, others in later.items())
-
-
-def _folded(name: str) -> str:
-    """Without case, accents, and the spaces and marks between letters. Those beside a digit may matter."""
-    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name.casefold()))
-    return re.sub(r"(?<!\d)[\s_.,'-]+(?!\d)", "", bare)
-
-
-def _is_one_edit(first: str, second: str) -> bool:
-    """One letter added, dropped or changed, or two neighbours swapped."""
-    start = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second)))
-    first, second = sorted((first[start:], second[start:]), key=len)
-    return second[1:] in (first, first[1:]) or first == second[1::-1] + second[2:]

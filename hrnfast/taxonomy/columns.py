@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -49,6 +49,9 @@ _KNOWN = {
     "index",
 }
 _NOT_RANKS = {*ID, *DISPLAY, *COLUMN, *IMAGE, *SPLIT, *NOTES, ""}
+_LEVEL = re.compile(r"(level|category)\d+")
+# Too common as names to find a header by, but they confirm one.
+_PERHAPS_LEVEL = re.compile(r"top|mid|middle|low|bottom|leaf|kind|item|(l|lvl|cat|tier|rank)\d+")
 _ALIASES = {"specificepithet": "species", "speciesepithet": "species", "infraspecificepithet": "subspecies"}
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 RANKS_OPTION = "name the rank columns, coarse to fine, with ranks=[...] (--ranks a,b,c)"
@@ -62,7 +65,28 @@ def key(heading: str) -> str:
 
 def is_heading(cell: str) -> bool:
     word = key(cell)
-    return word in _KNOWN or word.removesuffix("id") in _KNOWN or is_parent(cell)
+    return (
+        word in _KNOWN or word.removesuffix("id") in _KNOWN or is_parent(cell) or bool(_LEVEL.fullmatch(word))
+    )
+
+
+def stands_out(table: Table) -> bool:
+    """Whether the first row differs from the others as a header does: by a known word or its letter case."""
+    first, *others = table.rows
+    return any(is_heading(cell) or _PERHAPS_LEVEL.fullmatch(key(cell)) for cell in first) or any(
+        cased("".join(first)) and not any(cased("".join(row)) for row in others)
+        for cased in (str.islower, str.isupper)
+    )
+
+
+def run_upward(table: Table) -> bool:
+    """Whether, from left to right, the columns merge into fewer names more often than they divide."""
+    votes = 0
+    for left in range(min(table.width, len(LINNAEAN)) - 1):
+        pairs = {pair for row in table.rows if len(pair := row[left : left + 2]) == 2 and all(pair)}
+        before, after = ({pair[side] for pair in pairs} for side in (0, 1))
+        votes += (len(after) < len(before) and _mostly_one(pairs, before)) - (len(after) > len(before))
+    return votes > 0
 
 
 def lists_labels(row: Sequence[str]) -> bool:
@@ -87,11 +111,12 @@ def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, 
     keys = table.keys
     if ranks is not None:
         return {rank: table.require(rank) for rank in ranks}
+    image = image_column(table)
     found = [
         at
         for at, word in enumerate(keys)
         if word not in _NOT_RANKS and not re.search(r"([\W_](?i:id)|[a-z]I[dD])$", table.header[at])
-        if not (word.endswith("id") and word[:-2] in keys) and at != image_column(table)
+        if not (word.endswith("id") and word[:-2] in keys) and at != image
     ]
     linnaean = [at for at in found if keys[at] in LINNAEAN]
     if "species" in keys:
@@ -130,4 +155,8 @@ def _nests(table: Table, coarse: int, fine: int) -> bool:
     pairs = {pair for pair in table.select([coarse, fine]) if all(pair)}
     names = {name for _, name in pairs}
     measured = bool(names) and all(re.fullmatch(r"-?\d+[.,]\d{2,}", name) for name in names)
-    return not measured and len(pairs) <= 1.5 * len(names) + 2
+    return not measured and _mostly_one(pairs, names)
+
+
+def _mostly_one(pairs: Sized, names: Sized) -> bool:
+    return len(pairs) <= 1.5 * len(names) + 2

@@ -1,10 +1,15 @@
 """Nodes in the order in which a source names them, before they are checked and numbered."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from hrnfast.taxonomy.forest import MAX_NODES, check_depth, check_size
+
+_WHOLE_NUMBER = re.compile(r"-?\d+[.,]0{1,2}")
+_FRACTION = re.compile(r"\d+\.\d*[1-9]")
 
 
 @dataclass
@@ -102,3 +107,28 @@ def as_text(value: object) -> str:
         return ""
     # pandas turns a column of whole numbers into floats as soon as one is missing.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def as_whole(text: str) -> str:
+    """1004 for the 1004.0 of pandas or a spreadsheet. Other text stays, as does 1,000."""
+    return text.rstrip("0")[:-1] if _WHOLE_NUMBER.fullmatch(text) else text
+
+
+def plain_ids(cells: list[str]) -> list[str]:
+    """`as_whole` for a column of ids, unless they number an outline: 1.0, 1.1, 1.2."""
+    text = "\n".join(cells)
+    if (".0" not in text and ",0" not in text) or any(map(_FRACTION.match, cells)):
+        return cells
+    return list(map(as_whole, cells))
+
+
+def as_row(row: Sequence[Any], width: int | None = None) -> list[str]:
+    """`as_text` for a path or an edge from Python."""
+    if isinstance(row, str):
+        raise TypeError(f"expected a tuple of names, not the one string {row!r}")
+    if width is not None and len(row) != width:
+        raise ValueError(f"an edge is a (parent, child) pair, got {row!r}")
+    try:
+        return list(map(str.strip if "".join(row).isascii() else tidy, row))
+    except TypeError:
+        return list(map(as_text, row))

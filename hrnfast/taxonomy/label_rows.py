@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hrnfast.taxonomy import columns
 from hrnfast.taxonomy.draft import as_text
+from hrnfast.taxonomy.lookup import SEPARATOR
 from hrnfast.taxonomy.readers.headed import path_column
 from hrnfast.taxonomy.readers.nested import load_json, read_coco_categories
 from hrnfast.taxonomy.readers.options import Options
@@ -34,10 +35,13 @@ class LabelRows:
                 first.setdefault(label, line)
         return first
 
-    def match(self, label: Text, line: int, taxonomy: Taxonomy) -> int:
+    def rank_of(self, label: Text) -> str | None:
         named = [] if isinstance(label, str) else [rank for rank, name in zip(self.ranks, label) if name]
+        return named[-1] if named else None
+
+    def match(self, label: Text, line: int, taxonomy: Taxonomy) -> int:
         try:
-            return taxonomy.match(label, rank=named[-1] if named else None)
+            return taxonomy.match(label, self.rank_of(label))
         except ValueError as error:
             raise ValueError(f"{self.unit} {line}: {error}") from None
 
@@ -74,6 +78,8 @@ def read_cells(
     """Each row's labels, and the ranks if they come from rank columns."""
     if ranks is None and taxonomy is not None and columns.key(taxonomy.ranks[-1]) in table.keys:
         ranks = [rank for rank in taxonomy.ranks if columns.key(rank) in table.keys]
+        if len(ranks) == 1 and any(SEPARATOR in own for own in taxonomy.source_ids):
+            return _learned_classes(table, table.require(ranks[0]), taxonomy), ()
     single = path_column(table) if ranks is None else None
     if single is None:
         found = columns.rank_columns(table, ranks)
@@ -85,8 +91,18 @@ def read_cells(
     parsed: dict[str, list[Text]] = {}
     for cell in set(cells):
         names = filter(None, map(str.strip, cell.split(";") if several else [cell]))
-        parsed[cell] = [tuple(map(str.strip, name.split(" > "))) if " > " in name else name for name in names]
+        parsed[cell] = [
+            tuple(map(str.strip, name.split(SEPARATOR))) if SEPARATOR in name else name for name in names
+        ]
     return [parsed[cell] for cell in cells], ()
+
+
+def _learned_classes(table: Table, finest: int, taxonomy: Taxonomy) -> list[list[Text]]:
+    """A learned tree lacks the ranks that told namesakes apart, so it knows those by their old paths."""
+    names = table.column(finest)
+    unknown = {name for name in set(names) if name and not taxonomy.find_all(name)}
+    paths = table.select(columns.rank_columns(table).values() if unknown else [finest])
+    return [[path if name in unknown else name] if name else [] for name, path in zip(names, paths)]
 
 
 def _read_folders(root: Path, ranks: Sequence[str] | None) -> LabelRows:
@@ -124,12 +140,5 @@ def _read_coco(path: Path, ranks: Sequence[str] | None) -> LabelRows:
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"a COCO file needs images, annotations and categories, but: {error!r}") from None
     numbers = list(range(1, len(images) + 1))
-    return LabelRows(
-        [own for own, _ in images],
-        [file for _, file in images],
-        [""] * len(images),
-        numbers,
-        (),
-        "image",
-        tree,
-    )
+    found, files = [own for own, _ in images], [file for _, file in images]
+    return LabelRows(found, files, [""] * len(images), numbers, (), "image", tree)

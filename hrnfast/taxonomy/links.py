@@ -1,7 +1,8 @@
 """Trees given as links: edges between names, or records with an id and a parent's id."""
 
 import graphlib
-from collections import Counter
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -130,11 +131,18 @@ def set_ranks(draft: Draft, rank_names: Sequence[str]) -> None:
     mean_depth = np.bincount(rank_of + 1, depths)[1:] / np.bincount(rank_of + 1)[1:]
 
     # Real files hold a few inversions, so take the rank that is least often below one still waiting.
-    below = np.bincount([inner for _, inner in pairs], list(pairs.values()), len(ranks)).astype(float)
-    order = []
-    for _ in ranks:
-        order.append(int(np.lexsort((mean_depth, below))[0]))
-        below -= [pairs[order[-1], inner] for inner in range(len(ranks))]
-        below[order[-1]] = np.inf
+    inside: dict[int, dict[int, int]] = defaultdict(dict)
+    below = dict.fromkeys(range(len(ranks)), 0)
+    for (outer, inner), count in pairs.items():
+        inside[outer][inner] = count
+        below[inner] += count
+    waiting, order = sorted((count, mean_depth[rank], rank) for rank, count in below.items()), []
+    while below:
+        rank = heapq.heappop(waiting)[2]
+        if below.pop(rank, None) is not None:  # else an entry from before its count fell
+            order.append(rank)
+            for inner in inside[rank].keys() & below.keys():
+                below[inner] -= inside[rank][inner]
+                heapq.heappush(waiting, (below[inner], mean_depth[inner], inner))
     draft.ranks = [ranks[code] for code in order]
     draft.rank_of = np.append(np.argsort(order), -1)[rank_of].tolist()

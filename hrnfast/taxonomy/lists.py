@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from hrnfast.taxonomy import columns
-from hrnfast.taxonomy.draft import as_text
+from hrnfast.taxonomy.draft import as_text, as_whole
 from hrnfast.taxonomy.label_rows import LabelRows, Text, read_cells
 from hrnfast.taxonomy.readers.nested import load_json
+from hrnfast.taxonomy.readers.text import UUID
 from hrnfast.taxonomy.table import Table, blaming, read_rows
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -27,7 +28,7 @@ def read_classes(path: str | os.PathLike[str], taxonomy: Taxonomy) -> Taxonomy:
             if len(labels) != 1:
                 raise ValueError(f"{rows.unit} {line} must name one class")
         nodes = [rows.match(labels[0], line, taxonomy) for labels, line in zip(rows.labels, rows.lines)]
-    return taxonomy.with_display_names(dict(zip(nodes, shown))).with_classes(nodes)
+    return (taxonomy.with_display_names(dict(zip(nodes, shown))) if shown else taxonomy).with_classes(nodes)
 
 
 def read_mask(path: str | os.PathLike[str], taxonomy: Taxonomy) -> Tensor:
@@ -62,41 +63,60 @@ def _read_lines(path: Path, taxonomy: Taxonomy) -> LabelRows:
     if header is not None and not _is_node(table.rows[header][0], taxonomy):
         table = table.under_header(header)
         if (order := table.find((*columns.COLUMN, "index", "idx"))) is not None:
-            table = _in_order(table, order)
+            table = _in_order(table.distinct(), order)
         labels, ranks = read_cells(table, taxonomy, None)
         return LabelRows(labels, [], [], table.lines, ranks)
 
-    table, rows = _without_numbers(read_rows(path, "\t"), taxonomy), LabelRows([], [], [], [])
+    if any(len(row) > 1 for row in table.rows):  # with no header, a comma is part of a name
+        table = read_rows(path, "\t")
+    table, rows = _without_numbers(table, taxonomy), LabelRows([], [], [], [])
     for (text, *_), line in zip(table.rows, table.lines):
-        if not _is_node(text, taxonomy):
-            if text.startswith("#"):
-                continue
-            # "n01440764 tench, Tinca tinca" and SpeciesNet's lines start with an id.
-            start = text.replace(";", " ").split()[:1]
-            if start and not start[0].isdecimal() and any(map(str.isdigit, start[0])) and " > " not in text:
-                text = start[0] if _is_node(start[0], taxonomy) else text
-        rows.labels.append([text])
+        if _is_node(text, taxonomy):
+            rows.labels.append([text])
+        elif text.startswith("#") or not (text := text.rstrip(",;")):  # a spreadsheet pads with these
+            continue
+        else:
+            rows.labels.append([_label_in(text, taxonomy)])
         rows.lines.append(line)
     return rows
 
 
+def _label_in(text: str, taxonomy: Taxonomy) -> Text:
+    """What names the class in a line that starts with an id: "n01440764 tench", or one of SpeciesNet's."""
+    own = text.replace(";", " ").partition(" ")[0]
+    if not own.isdecimal() and any(map(str.isdigit, own)) and " > " not in text and _is_node(own, taxonomy):
+        return own
+    if UUID.fullmatch(own) and (names := text.split(";")[1:]):  # a taxon's second column has an id of its own
+        return tuple(names[:5]) if any(names[:5]) else names[-1]
+    return text
+
+
 def _in_order(table: Table, order: int) -> Table:
     """The rows sorted by their column numbers, which pandas and spreadsheets may write as 3.0."""
-    numbers = [re.sub(r"[.,]0+$", "", cell) for cell in table.column(order)]
+    numbers = [as_whole(cell) for cell in table.column(order)]
     if table.keys[order] == "classid" and not any(map(str.isdecimal, numbers)):
         return table  # that heading is also used for ids such as n01440764
     for number, line in zip(numbers, table.lines):
         if not number.isdecimal():
             raise ValueError(f"line {line}: {table.header[order]} must be a column's number, not {number!r}")
-    return table.take(sorted(range(len(numbers)), key=lambda at: int(numbers[at])))
+    places = list(map(int, numbers))
+    if places != sorted(set(places)) and not _is_numbering(places):
+        raise ValueError(
+            f"{table.header[order]} has gaps or repeats, so it may not be the column's number: number the "
+            "rows from 0, or remove that column to take them in the order of the file"
+        )
+    return table.take(sorted(range(len(places)), key=places.__getitem__))
+
+
+def _is_numbering(numbers: list[int]) -> bool:
+    return sorted(numbers) in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
 
 
 def _without_numbers(table: Table, taxonomy: Taxonomy) -> Table:
     """The labels of a list that numbers them, as in "0 magpie". The numbers must not pass for source ids."""
     texts = ["\t".join(row) for row in table.rows]
     found = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
-    numbers = sorted(int(match[1]) for match in found)
-    if numbers not in ([*range(len(texts))], [*range(1, len(texts) + 1)]):
+    if len(found) < len(texts) or not _is_numbering([int(match[1]) for match in found]):
         return table
     if any(_is_node(text, taxonomy) for text in texts) or not any(_is_node(m[2], taxonomy) for m in found):
         return table
@@ -109,10 +129,11 @@ def _read_json(path: Path) -> tuple[LabelRows, list[str]]:
     shown = []
     if isinstance(data, dict):
         data = data.get("id2label", data)  # a Hugging Face config
+        count = len(data)
         if all(isinstance(value, int) for value in data.values()):
             data = {str(column): name for name, column in data.items()}
-        if set(data) != set(map(str, range(len(data)))):
-            raise ValueError(f"the classes must be numbered from 0 to {len(data) - 1}, each number once")
+        if set(data) != set(map(str, range(count))):
+            raise ValueError(f"the classes must be numbered from 0 to {count - 1}, each number once")
         data = [data[str(column)] for column in range(len(data))]
         if all(isinstance(item, list) and len(item) == 2 for item in data):
             data, shown = [item[0] for item in data], [as_text(item[1]) for item in data]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import difflib
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hrnfast.taxonomy.draft import as_text, tidy
+from hrnfast.taxonomy.draft import as_text, as_whole, tidy
 
 if TYPE_CHECKING:
     from hrnfast.taxonomy.tree import Taxonomy
@@ -17,18 +17,24 @@ Label = str | int | Sequence[str]
 SEPARATOR = " > "
 
 
-class _Groups:
+class Positions:
     """Positions by key. Only keys that repeat get a list: a million lists would cost seconds."""
 
-    def __init__(self, keys: Iterable[object]) -> None:
-        self._first: dict[object, int] = {}
-        self._later: dict[object, list[int]] = {}
+    def __init__(self, keys: Iterable[Hashable]) -> None:
+        self._first: dict[Hashable, int] = {}
+        self._later: dict[Hashable, list[int]] = {}
         for position, key in enumerate(keys):
             if self._first.setdefault(key, position) != position:
                 self._later.setdefault(key, []).append(position)
 
-    def __getitem__(self, key: object) -> list[int]:
+    def __getitem__(self, key: Hashable) -> list[int]:
         return [self._first[key], *self._later.get(key, ())] if key in self._first else []
+
+    def repeats(self) -> Iterator[list[int]]:
+        return map(self.__getitem__, self._later)
+
+    def unique(self) -> dict[Hashable, int]:
+        return {key: position for key, position in self._first.items() if key not in self._later}
 
 
 class Lookup:
@@ -71,35 +77,34 @@ class Lookup:
         return node
 
     def find(self, label: Label, lenient: bool, rank: str | None = None) -> int:
-        if isinstance(label, str):
-            path = [label.strip()]
-        elif isinstance(label, Iterable) and getattr(label, "shape", None) != ():
-            path = [name.strip() if isinstance(name, str) else as_text(name) for name in label]
-            if len(path) == len(self.ranks) and not rank:
-                # One cell a rank, so the place of the last name tells namesakes apart.
-                rank = next((rank for rank, name in zip(self.ranks[::-1], path[::-1]) if name), None)
-            path = [name for name in path if name]
-            if not path:
-                raise ValueError("an empty path names no node")
-        else:
+        if isinstance(label, int) or not isinstance(label, Iterable) or getattr(label, "shape", None) == ():
             return self.checked(label)  # type: ignore[arg-type]
+        found = self.candidates(label, lenient, rank)
+        if len(found) == 1:
+            return found[0]
+        path = [name for name in _names(label) if name]
+        if not path:
+            raise ValueError("an empty path names no node")
+        raise self._ambiguous(path, found) if found else self._unknown(path)
 
-        if isinstance(label, str) and not (found := self.called(path[0])) and SEPARATOR in label:
-            return self.find(label.split(SEPARATOR), lenient, rank)
-        if not isinstance(label, str):
-            found = self.at(path)
-            if lenient and not (found and self._of_rank(found, rank)):
-                named = self.called(path[-1]) or self.called(
-                    " ".join(path[-2:])
-                )  # an epithet, after its genus
-                found = [node for node in named if self._passes(node, path[:-1])] or found
-        if len(found) > 1:
-            found = self._of_rank(found, rank) or found
-        if len(found) > 1 and lenient and isinstance(label, str):
-            found = self._finest(found)
-        if len(found) != 1:
-            raise self._ambiguous(path, found) if found else self._unknown(path)
-        return found[0]
+    def candidates(self, label: str | Sequence[str], lenient: bool, rank: str | None) -> list[int]:
+        if isinstance(label, str) and (found := self.called(label.strip())):
+            if len(found) > 1:
+                found = self._of_rank(found, rank) or found
+            return self._finest(found) if lenient and len(found) > 1 else found
+        if isinstance(label, str) and SEPARATOR not in label:
+            return []
+        path = _names(label)
+        if len(path) == len(self.ranks) and not rank:
+            # One cell a rank, so the place of the last name tells namesakes apart.
+            rank = next((rank for rank, name in zip(self.ranks[::-1], path[::-1]) if name), None)
+        path = [name for name in path if name]
+        found = self.at(path)
+        if lenient and path and not self._of_rank(found, rank):
+            named = self.called(path[-1]) or self.called(" ".join(path[-2:]))  # an epithet, after its genus
+            passing = [node for node in named if self._passes(node, path[:-1])]
+            found = passing or found or self._by_id[SEPARATOR.join(path)]  # a learned tree's ids are paths
+        return self._of_rank(found, rank) or found
 
     def nearest(self, name: str) -> list[str]:
         spellings = self._spellings
@@ -115,16 +120,23 @@ class Lookup:
     def called(self, name: str) -> list[int]:
         if not name:
             return []
-        if not self._by_name[name]:
-            name = tidy(name)
+        if found := self._by_name[name]:
+            return found
+        name = tidy(name)
         return (
             self._by_name[name]
             or self._by_full_name[name]
             or self._by_id[name]
             or self._by_display_name[name]
+            or self._by_number(name)
         )
 
-    def at(self, path: Sequence[object]) -> list[int]:
+    def _by_number(self, name: str) -> list[int]:
+        """1004 and 1004.0 are one code, whichever of the two files went through pandas."""
+        other = f"{name}.0" if name.isdecimal() else as_whole(name)
+        return self._by_name[other] or self._by_id[other]
+
+    def at(self, path: Sequence[Hashable]) -> list[int]:
         nodes = [-1] if path else []
         for name in path:
             nodes = [child for parent in nodes for child in self._by_parent[parent, name]]
@@ -159,31 +171,35 @@ class Lookup:
         return ValueError(label)
 
     @cached_property
-    def _by_name(self) -> _Groups:
-        return _Groups(self.names)
+    def _by_name(self) -> Positions:
+        return Positions(self.names)
 
     @cached_property
-    def _by_parent(self) -> _Groups:
-        return _Groups(zip(self.parents, self.names))
+    def _by_parent(self) -> Positions:
+        return Positions(zip(self.parents, self.names))
 
     @cached_property
-    def _full_names(self) -> Sequence[str]:
-        return (
-            [self.full_name(node) for node in range(len(self.names))] if "genus" in self.ranks else self.names
-        )
+    def full_names(self) -> Sequence[str]:
+        return tuple(map(self.full_name, range(len(self.names)))) if "genus" in self.ranks else self.names
 
     @cached_property
-    def _by_full_name(self) -> _Groups:
-        return _Groups(self._full_names if "genus" in self.ranks else ())
+    def _by_full_name(self) -> Positions:
+        return Positions(self.full_names if "genus" in self.ranks else ())
 
     @cached_property
-    def _by_id(self) -> _Groups:
-        return _Groups(self._source_ids)
+    def _by_id(self) -> Positions:
+        return Positions(self._source_ids)
 
     @cached_property
-    def _by_display_name(self) -> _Groups:
-        return _Groups(self._display_names if self._display_names is not self.names else ())
+    def _by_display_name(self) -> Positions:
+        return Positions(self._display_names if self._display_names is not self.names else ())
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {name.casefold(): name for name in {*self.names, *self._full_names, *self._display_names}}
+        return {name.casefold(): name for name in {*self.names, *self.full_names, *self._display_names}}
+
+
+def _names(label: str | Sequence[str]) -> list[str]:
+    """The names along a path, blanks included."""
+    parts = label.split(SEPARATOR) if isinstance(label, str) else label
+    return [name.strip() if isinstance(name, str) else as_text(name) for name in parts]

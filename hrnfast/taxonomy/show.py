@@ -1,7 +1,6 @@
 """A subtree as indented text or as a drawing."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 
 from hrnfast._extras import require
@@ -20,10 +19,9 @@ class _View:
             raise ValueError(f"depth must be at least 1, not {depth}")
         self.taxonomy, self.rank_of = taxonomy, taxonomy.rank_of.tolist()
         self.sizes = (taxonomy.plan.leave - taxonomy.plan.enter).tolist()
-        self.children: dict[int, list[int]] = defaultdict(list)
-        for node, parent in enumerate(taxonomy.parents.tolist()):
-            self.children[parent].append(node)
-        self.tops = self.children[-1] if root is None else [taxonomy.index(root)]
+        self._by_parent = taxonomy.parents.argsort(stable=True).tolist()
+        self._starts = (taxonomy.parents + 2).bincount(minlength=len(taxonomy) + 2).cumsum(0).tolist()
+        self.tops = self._children(-1) if root is None else [taxonomy.index(root)]
         self.last_level = (depth or taxonomy.depth) - 1
 
     def __iter__(self) -> Iterator[tuple[int, int, bool]]:
@@ -36,7 +34,10 @@ class _View:
             stack += [(child, level + 1, child == below[-1]) for child in reversed(below)]
 
     def shown_children(self, node: int, level: int) -> list[int]:
-        return self.children.get(node, []) if level < self.last_level else []
+        return self._children(node) if level < self.last_level else []
+
+    def _children(self, node: int) -> list[int]:
+        return self._by_parent[self._starts[node + 1] : self._starts[node + 2]]
 
     def text(self, node: int, level: int) -> str:
         taxonomy = self.taxonomy

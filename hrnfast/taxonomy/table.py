@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +21,13 @@ from hrnfast.taxonomy.output import unguard
 Row = tuple[str, ...]  # unlike a million lists, a million tuples of text cost the garbage collector nothing
 _SAMPLE = 200  # lines from which the layout is judged
 TITLE_ROWS = 8
+# Wording that no taxon has.
+TITLE = re.compile(
+    r"\b(taxonomy|hierarchy|as of|version\W*\d+|\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})\b|:$"
+    r"|^(exported|generated|updated|created)\b.*(\d| by | from )|, \w+ (19|20)\d\d$",
+    re.IGNORECASE,
+)
+_NOT_UTF8 = "this is not UTF-8 text; save it as UTF-8 (in Excel: CSV UTF-8)"
 
 
 @contextmanager
@@ -27,11 +36,13 @@ def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8 (in Excel: CSV UTF-8)") from None
+        raise ValueError(f"{path}: {_NOT_UTF8}") from None
     except RecursionError:
         raise ValueError(
             f"{path}: the nesting is past the limit of depth; list ids and parents instead"
         ) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}: this is not valid JSON: {error}") from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -65,9 +76,13 @@ class Table:
     def keys(self) -> list[str]:
         return [key(heading) for heading in self.header]
 
+    @cached_property
+    def _columns(self) -> dict[str, int]:
+        return {word: at for at, word in reversed(list(enumerate(self.keys)))}
+
     def find(self, words: Iterable[str]) -> int | None:
         """The column under the first of these keys that the header has."""
-        return next((self.keys.index(word) for word in words if word in self.keys), None)
+        return next((self._columns[word] for word in words if word in self._columns), None)
 
     def require(self, heading: str) -> int:
         if (at := self.find([key(heading)])) is None:
@@ -104,14 +119,14 @@ class Table:
         """A taxon may be called "Product" or "Photo", so the rows above a header must not look like data."""
         row = self.rows[at]
         if self.width == 1:
-            return at == self.title_rows() and not any(
+            return at == self._title_rows() and not any(
                 other[0].startswith(f"{row[0]} >") for other in self.rows
             )
         wide = [above for above in range(at) if len(self.rows[above]) >= len(row)]
         cells = ((cell, above) for above in (*wide, at) for cell in self.rows[above])
         return not wide or (len(row) == 2 and not any(self.recurs(*cell) for cell in cells))
 
-    def title_rows(self) -> int:
+    def _title_rows(self) -> int:
         """How many rows at the top are comments, or stand apart from the rest and are no part of any path."""
         rows, lines, start = self.rows, self.lines, 0
         for at in range(len(rows) - 1):
@@ -135,9 +150,9 @@ class Table:
         for at, row in enumerate(self.rows):
             if row[0].startswith("#"):
                 continue
-            # A title's own comma or space may split it, but then an empty row has to follow.
+            # A title's own comma may split it, but then an empty row has to follow.
             apart = self.lines[at + 1 : at + 2] > [self.lines[at] + 1] and self.width == 2
-            titled = len(row) == 1 < self.width or (apart and (len(row) > 2 or " " in "".join(row)))
+            titled = len(row) == 1 < self.width or (apart and (len(row) > 2 or TITLE.search(", ".join(row))))
             if not titled or at >= TITLE_ROWS or any(self.recurs(cell, at) for cell in row):
                 break
         return self.below(at)
@@ -177,7 +192,7 @@ def read_rows(path: Path, delimiter: str | None = None) -> Table:
     with open_text(path) as stream:
         sample = list(itertools.islice(stream, _SAMPLE))
         if any("\0" in line for line in sample):
-            raise ValueError("this is not UTF-8 text; save it as UTF-8 (in Excel: CSV UTF-8)")
+            raise ValueError(_NOT_UTF8)
         if sample and len(hint := sample[0].strip("\n")) == 5 and hint.startswith("sep="):  # Excel's own hint
             delimiter, sample[0] = hint[4], "\n"
         delimiter = delimiter or _delimiter(sample)

@@ -16,13 +16,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hrnfast.taxonomy.draft import Draft, as_text, tidy
+from hrnfast.taxonomy.draft import Draft, as_row
 from hrnfast.taxonomy.forest import Ids, check_size, checked_depths, find_leaves, move_to_front
 from hrnfast.taxonomy.links import read_edges
 from hrnfast.taxonomy.lookup import Label, Lookup
 from hrnfast.taxonomy.plan import Plan
+from hrnfast.taxonomy.stored import pack, unpack
 
-FORMAT, VERSION = "hrnfast-taxonomy", 1
 _TENSORS = ("parents", "leaves", "classes", "rank_of", "depths")
 
 
@@ -103,7 +103,7 @@ class Taxonomy:
     ) -> Taxonomy:
         """Names from the top down. A blank ("", None or NaN) is a missing rank and adds no node."""
         draft = Draft(ranks=() if ranks is None else _texts(ranks, "ranks"), unit="path")
-        draft.add_paths(map(_cells, paths), itertools.count(1))
+        draft.add_paths(map(as_row, paths), itertools.count(1))
         return cls.from_draft(draft)[0]
 
     @classmethod
@@ -113,7 +113,7 @@ class Taxonomy:
         A node with several parents is refused unless `multiple_parents` says which to keep: the
         "first", the "deepest" or the "shallowest".
         """
-        pairs = (_cells(edge, width=2) for edge in edges)
+        pairs = (as_row(edge, width=2) for edge in edges)
         return cls.from_draft(read_edges(pairs, itertools.count(1), multiple_parents, "edge"))[0]
 
     @classmethod
@@ -170,27 +170,11 @@ class Taxonomy:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Taxonomy:
         """The inverse of `to_dict`."""
-        version = stored.get("version")
-        if stored.get("format") != FORMAT or not isinstance(version, int) or "parents" not in stored:
-            raise ValueError(
-                "this is not a taxonomy as hrnfast saves one: format, version or parents is missing"
-            )
-        if version > VERSION:
-            raise ValueError(
-                f"the taxonomy has format version {version}, newer than {VERSION}: upgrade hrnfast"
-            )
-        fields = ("parents", "names", "ranks", "rank_of", "classes", "source_ids", "display_names")
-        return cls(**{name: stored[name] for name in fields if name in stored})
+        return cls(**unpack(stored))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything about the taxonomy as plain lists, with a format version."""
-        stored = {"format": FORMAT, "version": VERSION, "ranks": list(self.ranks), "names": list(self.names)}
-        stored |= {name: getattr(self, name).tolist() for name in ("parents", "rank_of", "classes")}
-        if any(self.source_ids):
-            stored["source_ids"] = list(self.source_ids)
-        if self.display_names != self.names:
-            stored["display_names"] = list(self.display_names)
-        return stored
+        return pack(self)
 
     def save(self, path: str | PathLike[str], format: str | None = None) -> None:
         """Write a file for `load`. JSON keeps everything, the numbering included.
@@ -226,9 +210,9 @@ class Taxonomy:
         )
         return named
 
-    def find_all(self, name: str) -> list[int]:
-        """Every node that `index` would consider for this name."""
-        return self._lookup.called(name)
+    def find_all(self, label: str | Sequence[str], rank: str | None = None) -> list[int]:
+        """The nodes that `match` would have to choose between; none for an unknown label."""
+        return self._lookup.candidates(label, lenient=True, rank=rank)
 
     def index(self, label: Label) -> int:
         """The node with this path or unique name. A binomial, source id or display name will do too."""
@@ -249,6 +233,11 @@ class Taxonomy:
     def full_name(self, node: int) -> str:
         """The node's name, with its genus in front if it is a bare epithet."""
         return self._lookup.full_name(self._lookup.checked(node))
+
+    @property
+    def full_names(self) -> Sequence[str]:
+        """`full_name` of every node."""
+        return self._lookup.full_names
 
     def mask(self, names: Iterable[Label] | None = None, *, drop: Iterable[Label] = ()) -> Tensor:
         """An `allow` mask, bool [C]: the classes in the clades `names` (default: all) but not in `drop`."""
@@ -330,14 +319,3 @@ def _texts(values: Iterable[object], what: str, count: int | None = None) -> tup
     if count is not None and len(texts) != count:
         raise ValueError(f"{what} has {len(texts)} entries for {count} nodes")
     return texts
-
-
-def _cells(row: Sequence[Any], width: int | None = None) -> list[str]:
-    if isinstance(row, str):
-        raise TypeError(f"expected a tuple of names, not the one string {row!r}")
-    if width is not None and len(row) != width:
-        raise ValueError(f"an edge is a (parent, child) pair, got {row!r}")
-    try:
-        return list(map(str.strip if "".join(row).isascii() else tidy, row))
-    except TypeError:
-        return list(map(as_text, row))

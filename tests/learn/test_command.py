@@ -40,12 +40,19 @@ def test_the_tree_the_drawing_and_the_plot(learn, families, tmp_path, method):
             assert np.asarray(picture).std() > 0
 
 
-def test_coarse_labels_test_rows_and_repeated_names(learn, tmp_path):
+def test_coarse_labels_test_rows_and_repeated_names(learn, command, tmp_path):
     rows = ["G1,rufipes,train", "G2,rufipes,train", "G2,alba,train"] * 3 + ["G1,,train", "G2,alba,test"]
     lines = ["path,genus,species,split", *(f"{i}.png,{row}" for i, row in enumerate(rows))]
     result = learn(lines, np.random.default_rng(0).normal(size=(11, 4)))
     assert "3 classes from 9 samples" in result.out and "left out 1 " in result.err
-    assert Taxonomy.load(tmp_path / "taxa.json").names[:3] == ("G1 rufipes", "G2 rufipes", "alba")
+    taxonomy = Taxonomy.load(tmp_path / "taxa.json")
+    assert taxonomy.names[:3] == ("G1 rufipes", "G2 rufipes", "alba")
+    assert read_labels(tmp_path / "labels.csv", taxonomy).target.tolist() == [0, 1, 2] * 3 + [2]
+    for folder in "G1/rufipes", "G2/alba":
+        (tmp_path / "images" / folder).mkdir(parents=True)
+        (tmp_path / "images" / folder / "a.png").touch()
+    assert read_labels(tmp_path / "images", taxonomy).target.tolist() == [0, 2]
+    assert "Rank gaps" not in command("taxonomy", "check", tmp_path / "taxa.json").out
 
 
 @pytest.mark.parametrize("labels", ["aaa", "abc"])

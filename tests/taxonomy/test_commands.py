@@ -1,10 +1,13 @@
 import csv
 import io
+import itertools
+import random
 
 import numpy as np
 import pytest
 
 from hrnfast import Taxonomy, saved_scores
+from hrnfast.taxonomy import spelling
 from hrnfast.taxonomy.lists import read_classes, read_mask
 from tests.taxonomy.samples import paths_of
 
@@ -55,6 +58,22 @@ def test_decode_gives_every_rank_and_the_top(decode):
         "",
     )
     assert decode(np.log(SHARES), "--top", 2, "--rank", "genus").rows[1]["top2"] == "Whyus"
+
+
+def test_decode_gives_the_display_names_of_the_top(command, write, tmp_path):
+    np.save(tmp_path / "scores.npy", SHARES[:1, :2] - 1)
+    file = write("genus,species,common_name\nPica,pica,magpie\nCorvus,corax,raven\n")
+    out = command("decode", tmp_path / "scores.npy", "--taxonomy", file, "--top", 3).out
+    (row,) = csv.DictReader(io.StringIO(out))
+    assert [row[f"top{place}_display_name"] for place in (1, 2, 3)] == ["magpie", "raven", ""]
+    assert (row["top2"], row["top2_confidence"][:5]) == ("Corvus corax", "0.487")
+
+
+@pytest.mark.parametrize("scores", [100 * SHARES, np.round(255 * SHARES).astype(np.uint8)])
+def test_scaled_probabilities_do_not_pass_for_logits(decode, scores):
+    assert "like scaled probabilities" in decode(scores).err
+    names, shares = zip(*decode(scores, "--probabilities").answers)
+    assert names == ("Exus alba", "'=SUM(A1)") and shares == pytest.approx((0.5, 0.4), abs=0.005)
 
 
 def test_decode_with_classes_and_allow(decode, write):
@@ -115,6 +134,8 @@ def test_no_output_replaces_an_input(decode, command, write):
         "n2 tench, Tinca tinca\nn1 goldfish\n",
         "index,name\n1,n1\n0,n2\n",
         "index,name\n1.0,n1\n0.0,n2\n",
+        "index,name\n1,n1\n0,n2\n1,n1\n",
+        "n2,\nn1,\n",
         "1 n1\n0 n2\n",
         "1,n2\n2,n1\n",
         ["n2", ["top", "n1"]],
@@ -136,6 +157,9 @@ def test_the_numbers_of_a_class_list_are_no_source_ids(write):
     tax = Taxonomy.from_parents([-1, -1], ["cat", "dog"], source_ids=["1", "2"])
     assert read_classes(write("1\tdog\n2\tcat\n"), tax).names == ("dog", "cat")
     assert read_classes(write("1\n2\n"), tax).names == ("cat", "dog")
+    assert read_classes(write("2.0\n1.0\n"), tax).names == ("dog", "cat")
+    with pytest.raises(ValueError, match="class_id has gaps or repeats"):
+        read_classes(write("class_id,name\n70,cat\n12,dog\n"), tax)
     with pytest.raises(ValueError, match="line 3: index must be a column's number, not ''"):
         read_classes(write("index,name\n1,cat\n,dog\n"), tax)
 
@@ -170,6 +194,35 @@ def test_check_reports_each_kind_with_its_lines(command, write):
         "and 1 more (--limit)",
     ]
     assert command("taxonomy", "check", write(TAXA)).code == 0
+
+
+def test_labels_past_the_limit_are_judged_like_the_first(command, write):
+    file = write("genus,species\nExus,Exus alba\n")
+    labels = write("path,genus,species\na,Exus,zzz\nb,Exus,alba\n", "labels.csv")
+    assert command("taxonomy", "check", file, "--labels", labels, "--limit", 1).out.endswith("1 finding\n")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_names_one_edit_apart_equal_a_search_of_all_pairs(monkeypatch, seed):
+    def edits(word):
+        cuts = [(word[:at], word[at:]) for at in range(len(word) + 1)]
+        changed = {
+            left + new + right[skip:] for left, right in cuts for new in ("", *"abé") for skip in (0, 1)
+        }
+        return changed | {left + right[1::-1] + right[2:] for left, right in cuts}
+
+    monkeypatch.setattr(spelling, "_BLOCK", 16)
+    rng = random.Random(seed)
+    words = ["".join(rng.choices("abé", k=rng.randint(5, 6))) for _ in range(600)]
+    groups = np.random.default_rng(seed).permutation(600) // 2 - 1
+    pairs = (pair for pair in itertools.combinations(range(600), 2) if groups[pair[0]] == groups[pair[1]])
+    expected = {(first, second) for first, second in pairs if words[second] in edits(words[first])}
+    assert expected and set(spelling.one_edit_apart([f"X {word} 7" for word in words], groups)) == expected
+
+
+def test_short_words_and_codes_are_not_misspelt():
+    names = ["Type A", "Type B", "sp. abcde1", "sp. abcdf1", "\0", "\ud800"]
+    assert not list(spelling.one_edit_apart(names, np.zeros(len(names), np.int64)))
 
 
 def test_check_reads_an_edge_list_that_load_refuses(command, write):

@@ -8,6 +8,7 @@ import torch
 
 import hrnfast
 from hrnfast import Taxonomy
+from hrnfast.taxonomy.lists import read_classes
 from tests.taxonomy.samples import paths_of, random_paths, saved
 
 SMALL = ["A", "A > B", "A > B > c", "A > B > d", "A > e"]
@@ -30,8 +31,8 @@ SEVEN = ("kingdom", "phylum", "class", "order", "family", "genus", "species")
         "A\tB\te\nB\tc\td\n",
         "A,B,c\nA,B,d\nA,e\n",
         "A/B/c\nA/B/d\nA/e\n",
-        "Our shop\n\nA\nA > B > c\nA > B > d\nA > e\n",
-        "Our shop\n# version 1\nA > B > c\nA > B > d\nA > e\n",
+        "Our taxonomy\n\nA\nA > B > c\nA > B > d\nA > e\n",
+        "Our shop:\n# version 1\nA > B > c\nA > B > d\nA > e\n",
         "Our shop\n51 - A > B > c\n52 - A > B > d\n3 - A > e\n",
         "# version 1\n7 - A\n50 - A > B\n51 - A > B > c\n52 - A > B > d\n3 - A > e\n",
         "# one\n# two\n\ngid://s/T/a     : A\ngid://s/T/a-1-1 : A > B > c\n"
@@ -128,7 +129,7 @@ def test_a_title_directly_above_paths_is_no_node(write, title, separator):
     "content",
     [
         "Gift Cards\n\nToys > Kite\nToys > Ball\n\nFood > Tea\n",
-        "Our shop\n\nGift Cards\nToys > Kite\n# new\nToys > Ball\nFood > Tea\n",
+        "Our taxonomy\n\nGift Cards\nToys > Kite\n# new\nToys > Ball\nFood > Tea\n",
     ],
 )
 def test_a_first_leaf_that_is_spaced_like_the_rest_is_kept(write, content):
@@ -136,7 +137,9 @@ def test_a_first_leaf_that_is_spaced_like_the_rest_is_kept(write, content):
 
 
 @pytest.mark.parametrize("separator", [" > ", "/", ","])
-@pytest.mark.parametrize("top", ["Gifts\n\n", "Gifts\n# more\n", "Our Brands\n", "Birds of north Kent\n"])
+@pytest.mark.parametrize(
+    "top", ["Gifts\n\n", "Gifts\n# more\n", "Our Brands\n", "Our Brands\n\n", "Birds of north Kent\n"]
+)
 def test_a_line_that_may_be_a_title_or_a_leaf_is_never_guessed(write, tmp_path, top, separator):
     content, name = f"{top}A.B.c\nA.B.d\nA.e\n".replace(".", separator), top.splitlines()[0]
     with pytest.raises(ValueError, match=f"line 1, '{name}', may be a title or a top-level leaf"):
@@ -168,6 +171,12 @@ def test_commas_and_dashes_in_paths_are_part_of_the_names(write):
         ("1,,A\n2,1,B\n3,1,C\n", "parent=", {"parent": "2"}, 3),
         ("name,parent a,parent b\nA,,\nB,A,\n", "parent=", {"parent": "parent a"}, 2),
         ("R,A,ok\nR,B,ok\nA,x,ok\n", "edges with a note", {"format": "paths"}, 8),
+        ("Our Brands,Acme\n\nA,x\nA,y\n", "line 1 may be a header", {"format": "edges"}, 5),
+        ("n1 n2\n\nn3 n4\nn3 n5\n", "line 1 may be a header", {"format": "edges"}, 5),
+        ("Food,Tea,Green\nToys,Kites,Box\nToys,Kites,Delta\n", "or the first path", {"format": "paths"}, 7),
+        ("Reich,Gattung,Art\nA,B,c\nA,B,d\n", "or the first path", {"format": "ranks"}, 4),
+        ("c,B,A\nd,B,A\nf,E,A\n", "from fine to coarse", {"format": "paths"}, 9),
+        ("cat\ndog\ngreat tit\ngreat auk\n", "no tree in it", {"format": "paths"}, 4),
         ("cat\ndog\n", "no tree in it", {"format": "paths"}, 2),
         (
             "R,A\nR,B\nA,x\nB,x\n",
@@ -195,6 +204,8 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(write, content, mess
         ("order,family\nA,B,C\nA,D\n", "line 2 has 3 cells"),
         ('order,family\nA,"B\nA,C\nA,D\n', "line 2 opens a quote"),
         ("".join(f"{uuid.UUID(int=n)};m;o;f;g;s{n};common;ok\n" for n in range(3)), "line 1 has 8 cells"),
+        ("".join(f"m;o;f;{uuid.UUID(int=n)};g;s{n};common\n" for n in range(3)), "as SpeciesNet's id;class"),
+        ({"format": "hrnfast-taxonomy", "version": 1, "parents": [None]}, "damaged: parents must be"),
         ("order,family\n", "no rows below the header"),
         ("\n,,\n", "empty"),
         ("o\0r\0", "not UTF-8"),
@@ -216,9 +227,51 @@ def test_speciesnet_lines_are_columns(write):
     cells = ["m;o;f;exus;albus;white ex", "m;o;f;;;f family", ";;;;;blank", "m;o;f;exus;albus;pale ex"]
     lines = [f"{uuid.UUID(int=number)};{line}\n" for number, line in enumerate(cells)]
     tax = Taxonomy.load(write("".join([*lines, lines[0]]), "labels.txt"))
+    assert read_classes(write("".join(lines), "classes.txt"), tax) == tax
     assert [tax.full_name(node) for node in tax.classes] == ["exus albus", "f", "blank", "exus albus"]
     assert (tax.rank_of[:3].tolist(), tax.display_names[0]) == ([4, 2, -1], "white ex")
     assert tax.index(str(uuid.UUID(int=1))) == 1
+
+
+@pytest.mark.parametrize("first", ["m;o;f;exus;albus;white ex", ";;;;;blank", "m;o;f;exus;niger;"])
+def test_speciesnet_lines_in_reverse_are_the_same_columns(write, first):
+    cells = [first, "m;o;f;exus;minor;", "m;o;f;;;f family", "m;o;g;whyus;minor;small why"]
+    rows = [[str(uuid.UUID(int=number)), *line.split(";")] for number, line in enumerate(cells)]
+    forward, backward = ("".join(";".join(row[::step]) + "\n" for row in rows) for step in (1, -1))
+    assert Taxonomy.load(write(backward)) == Taxonomy.load(write(forward))
+
+
+@pytest.mark.parametrize("point", [".0", ",0", ".00"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "id;parent_id;name\n10#;;A\n20#;10#;B\n1004#;20#;c\n",
+        "id;parent_id;name\n10#;;A\n20#;10;B\n1004#;20;c\n",
+        "taxon_id;ancestry;name\n10#;;A\n20#;10#;B\n1004#;10/20;c\n",
+        "id;category\n10#;A\n20#;A > B\n1004#;A > B > c\n",
+        "10# - A\n20# - A > B\n1004# - A > B > c\n",
+        "order;order_id;family;family_id;genus;genus_id\nA;10#;B;20#;c;1004#\n",
+    ],
+)
+def test_ids_saved_as_floats_are_the_same_ids(write, layout, point):
+    tax = Taxonomy.load(write(layout.replace("#", point)))
+    assert (tax.path(0), tax.source_ids) == (("A", "B", "c"), ("1004", "10", "20"))
+    assert tax.index("1004") == tax.index("1004.0") == 0
+
+
+def test_outline_numbers_and_names_keep_their_point(write):
+    tax = Taxonomy.load(write("id,parent_id,name\n1.0,,A\n1.1,1.0,2.0\n1.10,1.0,2\n"))
+    assert (tax.source_ids, tax.names) == (("1.1", "1.10", "1.0"), ("2.0", "2", "A"))
+    assert [tax.index(name) for name in ("2.0", "2", "1")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("depth", [2, 3, 1_000])
+@pytest.mark.parametrize("format", ["ids", "ranks"])
+def test_unnamed_levels_read_back(tmp_path, depth, format):
+    tax = Taxonomy.from_paths([[f"n{level}" for level in range(depth)]])
+    tax.save(tmp_path / "taxa.csv", format)
+    loaded = Taxonomy.load(tmp_path / "taxa.csv")
+    assert (loaded.ranks, loaded.path(0)) == (tax.ranks, tax.path(0))
 
 
 def test_bioclip_items_are_columns(write):

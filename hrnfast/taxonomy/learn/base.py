@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -126,6 +127,11 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
         """How many binary classifiers ``predict`` evaluates for each row; one against the rest needs C."""
         return self._descend(X)[1]
 
+    def cost_and_accuracy(self, X: ArrayLike, y: ArrayLike) -> tuple[float, float]:
+        """The mean of ``evaluations``, and ``score``, from one descent."""
+        found, costs = self._descend(X)
+        return float(costs.mean()), float(accuracy_score(as_array(y), self.classes_[found]))
+
     def tune(self, X: ArrayLike, y: ArrayLike, max_loss: float = 0.03) -> Self:
         """Set the least ``slack`` that loses at most this share of the flat accuracy on held-out samples.
 
@@ -136,9 +142,10 @@ class TopDownClassifier(ClassifierMixin, BaseEstimator):
         trial, y = copy(self), as_array(y)
         needed = (1 - max_loss) * trial.set_params(depth=0).score(X, y)
         for slack in (0.0, *(2 ** (step / 4) for step in range(-12, 21))):
-            if trial.set_params(depth=None, slack=slack).evaluations(X).mean() >= len(self.classes_):
+            cost, accuracy = trial.set_params(depth=None, slack=slack).cost_and_accuracy(X, y)
+            if cost >= len(self.classes_):
                 break
-            if trial.score(X, y) >= needed:
+            if accuracy >= needed:
                 return self.set_params(depth=None, slack=slack)
         return self.set_params(depth=0)
 

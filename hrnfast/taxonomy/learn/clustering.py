@@ -139,7 +139,11 @@ def group_counts(levels: int | Sequence[int], classes: int) -> list[int]:
 
 
 def as_taxonomy(
-    tree: Hierarchy, names: Sequence[str], levels: int | Sequence[int] | None, rank: str
+    tree: Hierarchy,
+    names: Sequence[str],
+    levels: int | Sequence[int] | None,
+    rank: str,
+    ids: Sequence[str] = (),
 ) -> Taxonomy:
     """The tree without its root. Class i is node i, and the groups follow from the top down."""
     count = len(tree.members)
@@ -163,6 +167,7 @@ def as_taxonomy(
         [*map(str, names), *(f"group {i + 1}" for i in range(len(groups)))],
         ranks=[*(f"level{depth}" for depth in range(depths.max())), rank],
         rank_of=depths,
+        source_ids=[*ids, *[""] * (len(parents) - len(ids))],
     )
 
 

@@ -30,8 +30,7 @@ Curves = Mapping[str, Sequence[Point]]  # one of them is FLAT
 
 def measure(model: TopDownClassifier, features: np.ndarray, labels: np.ndarray, **settings: Any) -> Point:
     """Mean evaluations and accuracy of a fitted model under another ``depth`` or ``slack``."""
-    model = copy(model).set_params(**settings)
-    return Point(float(model.evaluations(features).mean()), float(model.score(features, labels)))
+    return Point(*copy(model).set_params(**settings).cost_and_accuracy(features, labels))
 
 
 def held_out_curves(features: np.ndarray, codes: np.ndarray, method: str) -> dict[str, list[Point]]:

@@ -1,13 +1,14 @@
 """Tables with a header: rank columns, a column of paths, or a column that names the parent."""
 
 from hrnfast.taxonomy import columns
-from hrnfast.taxonomy.draft import Draft
+from hrnfast.taxonomy.draft import Draft, as_whole, plain_ids
 from hrnfast.taxonomy.links import read_edges, read_records, set_ranks
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import mostly_arrows, split_paths
 from hrnfast.taxonomy.table import Table
 
 PARENT_OPTION = "name the column that holds the parent with parent= (--parent)"
+_MOST_LINK_COLUMNS = 64  # every pair of columns is tried
 # iNaturalist's numbers for ranks.
 _RANK_LEVELS: dict[float, str] = {
     70: "kingdom", 60: "phylum", 57: "subphylum", 53: "superclass", 50: "class", 47: "subclass",
@@ -46,13 +47,14 @@ def read_lineages(table: Table, options: Options) -> tuple[Draft, list[int]]:
         ends = draft.add_paths(table.select(ranks.values()), table.lines)
 
     # An id column belongs to the rank that it is named after, or else to the row.
-    twins = [table.find([columns.key(rank) + "id"]) for rank in ranks]
     own = table.find((*columns.ID, "folder")) if table.find(columns.IMAGE) in (None, spelt) else None
-    draft.source_ids = draft.spread(ends, table.column(own) if own is not None else ())
-    for row, node in zip(table.rows, ends) if any(twin is not None for twin in twins) else ():
+    draft.source_ids = draft.spread(ends, plain_ids(table.column(own)) if own is not None else ())
+    twins = (table.find([columns.key(rank) + "id"]) for rank in ranks)
+    ids = {rank: plain_ids(table.column(at)) for rank, at in enumerate(twins) if at is not None}
+    for row, node in enumerate(ends if ids else ()):
         while node >= 0:
-            if (twin := twins[draft.rank_of[node]]) is not None and not draft.source_ids[node]:
-                draft.source_ids[node] = row[twin]
+            if draft.rank_of[node] in ids and not draft.source_ids[node]:
+                draft.source_ids[node] = ids[draft.rank_of[node]][row]
             node = draft.parents[node]
     return draft, ends
 
@@ -105,7 +107,8 @@ def _may_be_edges(table: Table) -> bool:
 
 def _refers_to_rows(table: Table) -> bool:
     """Whether some column looks like references to other rows, under a heading that does not say so."""
-    if any(word in (*columns.LINNAEAN, *columns.OTHER_RANKS, *columns.IMAGE) for word in table.keys):
+    telling = {*columns.LINNAEAN, *columns.OTHER_RANKS, *columns.IMAGE, "level1"}
+    if telling.intersection(table.keys) or len(table.keys) > _MOST_LINK_COLUMNS:
         return False
     cells = [table.column(at) for at, word in enumerate(table.keys) if word and word not in columns.COLUMN]
     return any(
@@ -119,25 +122,26 @@ def _refers_to_rows(table: Table) -> bool:
 
 def _read_links(table: Table, parent: int, options: Options) -> Draft:
     own = _id_column(table, parent)
-    if (accepted := table.find(["acceptednameusageid"])) is not None:  # synonyms are no nodes
-        table = table.take(at for at, row in enumerate(table.rows) if row[accepted] in ("", row[own]))
-    if table.keys[parent] == "ancestry":
-        table = _with_ancestors(table, own, parent)
-    ids, above = table.column(own), table.column(parent)
-    if any(cell.endswith(".0") for cell in above):  # pandas writes ids as floats if one is missing
-        known = set(ids)
-        above = [cell if cell in known else cell.removesuffix(".0") for cell in above]
     is_id = table.keys[own] in columns.ID or options.format == "ids"
-    if options.format == "edges" or not (is_id or (len(table.keys) > 2 and set(above) <= {"", *ids})):
+    if (accepted := table.find(["acceptednameusageid"])) is not None:  # synonyms are no nodes
+        pairs = enumerate(table.select([accepted, own]))
+        table = table.take(at for at, (cell, key) in pairs if as_whole(cell) in ("", as_whole(key)))
+    ids = plain_ids(table.column(own)) if is_id else table.column(own)
+    if table.keys[parent] == "ancestry":
+        table, ids = _with_ancestors(table, ids, parent)
+    # Where a parent is missing, pandas writes that column alone as floats.
+    known = set(ids)
+    above = [cell if cell in known else as_whole(cell) for cell in table.column(parent)]
+    if options.format == "edges" or not (is_id or (len(table.keys) > 2 and set(above) - {""} <= known)):
         return read_edges(zip(above, ids), table.lines, options.multiple_parents, table.unit)
 
     name = table.find(columns.NAME)
     names = table.column(name) if name is not None else ()
     draft, nodes = read_records(ids, above, table.lines, options.multiple_parents, table.unit, names)
     if (source := table.find(["sourceid"])) is not None:
-        draft.source_ids = draft.spread(nodes, table.column(source))
+        draft.source_ids = draft.spread(nodes, plain_ids(table.column(source)))
     if (rank := table.find(columns.RANK)) is not None:
-        set_ranks(draft, draft.spread(nodes, map(str.lower, table.column(rank))))
+        set_ranks(draft, draft.spread(nodes, (cell.lower().rstrip(".") for cell in table.column(rank))))
     elif (rank := table.find(["ranklevel"])) is not None:
         set_ranks(draft, draft.spread(nodes, map(_rank_at_level, table.column(rank))))
     _add_columns(draft, table, nodes)
@@ -162,24 +166,30 @@ def _id_column(table: Table, parent: int) -> int:
     candidates = [at for at in named if at is not None and at != parent] or others
     if not candidates:
         raise ValueError(f"beside {table.header[parent]!r}, a column must name the node itself")
-    parents = set(table.column(parent))
-    return max(candidates, key=lambda at: len(parents.intersection(table.column(at)) - {""}))
+    if len(set(candidates)) == 1:
+        return candidates[0]
+    parents = {form for cell in set(table.column(parent)) - {""} for form in (cell, as_whole(cell))}
+    return max(
+        dict.fromkeys(candidates), key=lambda at: len(parents.intersection(plain_ids(table.column(at))))
+    )
 
 
-def _with_ancestors(table: Table, own: int, ancestry: int) -> Table:
-    """Cut each "1/2/3" down to the parent, and add a row for every ancestor that has none."""
-    known, cut = set(table.column(own)), table.take(())
-    for row, line in zip(table.rows, table.lines):
+def _with_ancestors(table: Table, ids: list[str], ancestry: int) -> tuple[Table, list[str]]:
+    """Cut each "1/2/3" down to the parent, and add a row for every ancestor that has none. With their ids."""
+    known, cut, all_ids = set(ids), table.take(()), []
+    for row, own, line in zip(table.rows, ids, table.lines):
         chain, cells = row[ancestry].split("/"), list(row)
         while True:
-            cells[ancestry] = parent = chain.pop() if chain else ""
+            parent = chain.pop() if chain else ""
+            cells[ancestry] = parent = parent if parent in known else as_whole(parent)
             cut.rows.append(tuple(cells))
             cut.lines.append(line)
+            all_ids.append(own)
             if not parent or parent in known:
                 break
             known.add(parent)
-            cells = [parent if at == own else "" for at in range(len(row))]
-    return cut
+            own, cells = parent, [""] * len(row)
+    return cut, all_ids
 
 
 def _add_columns(draft: Draft, table: Table, nodes: list[int]) -> None:
@@ -201,7 +211,7 @@ def _class_order(table: Table, order: int, nodes: list[int]) -> list[int] | None
     heading = table.header[order]
     for cell, node, line in zip(table.column(order), nodes, table.lines):
         for number in cell.split():
-            if node < 0 or not (number := number.removesuffix(".0")).isdecimal():
+            if node < 0 or not (number := as_whole(number)).isdecimal():
                 raise ValueError(
                     f"{table.unit} {line}: {heading} must be a taxon's column number, not {cell!r}"
                 )

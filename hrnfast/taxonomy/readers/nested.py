@@ -11,8 +11,9 @@ from hrnfast.taxonomy.links import read_edges, read_records, set_ranks
 from hrnfast.taxonomy.readers.headed import read_headed, read_lineages
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, read_path_lines
+from hrnfast.taxonomy.stored import FORMAT
 from hrnfast.taxonomy.table import Table, open_text
-from hrnfast.taxonomy.tree import FORMAT, Taxonomy
+from hrnfast.taxonomy.tree import Taxonomy
 
 # Open Images also nests "Part" lists, but a wheel is no kind of car.
 _CHILDREN = ("children", "subcategory", "subcategories", "categories", "nodes", "items", "taxa")
@@ -28,7 +29,10 @@ def read_json(path: Path, options: Options) -> Draft | Taxonomy:
     if not data or not isinstance(data, dict | list):
         raise ValueError("the JSON holds no tree")
     if isinstance(data, dict) and data.get("format") == FORMAT:
-        return Taxonomy.from_dict(data)
+        try:
+            return Taxonomy.from_dict(data)
+        except TypeError as error:
+            raise ValueError(f"the saved taxonomy is damaged: {error}") from None
     if isinstance(data, list) and not all(isinstance(item, dict) for item in data):
         return _read_list(data, options)
     if isinstance(data, dict) and "categories" in data and _is_flat(data["categories"], options):

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hrnfast.taxonomy.draft import Draft, tidy
+from hrnfast.taxonomy.draft import Draft, plain_ids, tidy
 from hrnfast.taxonomy.readers.titles import title_length
 
 SEVEN_RANKS = ("kingdom", "phylum", "class", "order", "family", "genus", "species")
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _INAT_FOLDER = re.compile(r"\d{5}(_[^_/]*){7,}")
 _ARROW = re.compile(r"[^<]*>")
-_ID_THEN_PATH = re.compile(r"(\S+?)(?:\s+[-:\u2013\u2014]\s+|\s*\t\s*|(?<=\d)\s*[,;]\s*)(.+)")
+_ID_THEN_PATH = re.compile(r"(\d+,00?|\S+?)(?:\s+[-:\u2013\u2014]\s+|\s*\t\s*|(?<=\d)\s*[,;]\s*)(.+)")
 
 
 def mostly_arrows(texts: Sequence[str]) -> bool:
@@ -53,7 +53,7 @@ def read_path_lines(
     paths = list(split_paths(texts))
     start = title_length(paths, lines) if titled and not ids else 0
     ends = draft.add_paths(paths[start:], lines[start:])
-    draft.source_ids = draft.spread(ends, ids) if ids else []
+    draft.source_ids = draft.spread(ends, plain_ids(ids)) if ids else []
     return draft
 
 

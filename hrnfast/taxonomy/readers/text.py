@@ -1,18 +1,20 @@
 """Text files: find the header or, without one, tell the layout from the cells."""
 
 import re
+from itertools import takewhile
 from pathlib import Path
 
-from hrnfast.taxonomy.draft import Draft
+from hrnfast.taxonomy import columns
+from hrnfast.taxonomy.draft import Draft, plain_ids
 from hrnfast.taxonomy.links import SeveralParents, read_edges, read_records
 from hrnfast.taxonomy.readers.headed import PARENT_OPTION, read_headed
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import SEVEN_RANKS, inat_paths, mostly_arrows, read_path_lines
 from hrnfast.taxonomy.readers.titles import title_length
-from hrnfast.taxonomy.table import Table, open_text, read_rows
+from hrnfast.taxonomy.table import TITLE_ROWS, Table, open_text, read_rows
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d+")
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d+(\.0)?")
 
 
 def read_text(path: Path, options: Options) -> Draft:
@@ -27,13 +29,10 @@ def read_text(path: Path, options: Options) -> Draft:
         return _read_lines(read_rows(path, "\t"), options)  # a comma in such a line is part of a name
     if options.format == "ranks":
         return read_headed(table.without_title().under_header(0), options)
-    if (
-        options.format is None
-        and options.parent is None
-        and table.width >= 6
-        and _UUID.fullmatch(table.rows[len(table.rows) // 2][0])
-    ):
-        return _read_speciesnet(table.without_title())
+    if options.format is None and options.parent is None and table.width >= 6:
+        middle = table.rows[len(table.rows) // 2]
+        if any(map(UUID.fullmatch, middle)):
+            return _read_speciesnet(table.without_title(), middle)
     if any(len(row) > 1 for row in table.rows):
         return _read_bare(table, path, options)
 
@@ -47,11 +46,9 @@ def read_text(path: Path, options: Options) -> Draft:
     words = Table([tuple(text.split()) for text in texts], table.lines)
     if options.format is None and (darknet := _darknet_rows(words)):
         return _read_darknet(darknet, path)
-    if options.format != "children":  # pairs, perhaps below a title
-        title = table.title_rows()
-        if not any(words.recurs(word, at) for at in range(title) for word in words.rows[at]):
-            words = words.below(title)
-        words = words.below(next((at for at, row in enumerate(words.rows[:4]) if len(row) == 2), 0))
+    if options.format != "children":  # pairs, perhaps below comments or a sentence
+        titles = takewhile(lambda row: len(row) > 2 or row[0].startswith("#"), words.rows[:-1][:TITLE_ROWS])
+        words = words.below(len(list(titles)))
     if options.format is None and (words.width != 2 or any(len(row) != 2 for row in words.rows[:200])):
         raise ValueError(
             "this is a list of names with no tree in it. Use it as a model's classes (with_classes, "
@@ -94,6 +91,12 @@ def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
         return _read_pairs(table, options)
     if layout is None and all(len(row) == widest and _NUMBER.fullmatch(row[0]) for row in rows):
         raise ValueError(f"the rows start with numbers and have no header: {PARENT_OPTION}, counting from 1")
+    if layout is None and not options.ranks and columns.run_upward(table):
+        raise ValueError(
+            "the columns seem to run from fine to coarse. Add a header and, unless it has the Linnaean "
+            f"ranks, {columns.RANKS_OPTION}. If the rows do start at the top, "
+            "pass format='paths' (--format paths)"
+        )
     if layout is None and not rows[0][0]:  # the heading of pandas's index
         return read_headed(table.under_header(0), options)
 
@@ -116,6 +119,11 @@ def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
         draft = Draft(ranks=options.ranks or ())
         draft.add_paths(table.rows, table.lines)
         return draft
+    if not columns.stands_out(table):
+        raise ValueError(
+            f"two readings fit: line {table.lines[0]} may be a header over the ranks, or the first path. "
+            "Pass format='ranks' or format='paths' (--format)"
+        )
     return read_headed(table.under_header(0), options)
 
 
@@ -156,9 +164,17 @@ def _read_numbered(table: Table, width: int, options: Options) -> Draft:
     return read_headed(table.with_header(header), Options(multiple_parents=options.multiple_parents))
 
 
-def _read_speciesnet(table: Table) -> Draft:
-    """uuid;class;order;family;genus;epithet;common name, one line a model column."""
+def _read_speciesnet(table: Table, sample: tuple[str, ...]) -> Draft:
+    """uuid;class;order;family;genus;epithet;common name, or all in reverse. One line a model column."""
     header = ["id", *SEVEN_RANKS[2:], "common name"]
+    if not UUID.fullmatch(sample[0]):
+        table.rows = [row[::-1] for row in table.rows]
+    for row, line in zip(table.rows, table.lines):
+        if len(row) > len(header) or any(map(UUID.fullmatch, row[1:])):
+            raise ValueError(
+                f"line {line} has {len(row)} cells that do not read as SpeciesNet's {';'.join(header)}. "
+                "Put them in that order, or add a header that names them"
+            )
     table = table.with_header(header).distinct()  # two columns for one taxon have two ids
     draft = Draft(ranks=SEVEN_RANKS[2:])
     draft.classes = draft.add_paths(table.select(range(1, 6)), table.lines)
@@ -172,7 +188,7 @@ def _darknet_rows(table: Table) -> Table | None:
     for at, row in enumerate(table.rows[:4]):
         if len(row) == 2 and _NUMBER.fullmatch(row[1]):
             numbered = all(len(row) == 2 and _NUMBER.fullmatch(row[1]) for row in table.rows[at:])
-            if numbered and row[1] == "-1" and not _NUMBER.fullmatch(row[0]):
+            if numbered and float(row[1]) == -1 and not _NUMBER.fullmatch(row[0]):
                 return table.below(at).distinct()
             break
     return None
@@ -181,7 +197,7 @@ def _darknet_rows(table: Table) -> Table | None:
 def _read_darknet(table: Table, path: Path) -> Draft:
     """A name and its parent's position. Every node is a model column."""
     ids = [str(at) for at in range(len(table.rows))]
-    draft, nodes = read_records(ids, table.column(1), table.lines, None, "line", table.column(0))
+    draft, nodes = read_records(ids, plain_ids(table.column(1)), table.lines, None, "line", table.column(0))
     draft.classes, draft.source_ids = nodes, []
     if (beside := path.with_suffix(".names")).exists():
         with open_text(beside) as stream:

@@ -53,7 +53,7 @@ def peak_bytes(call, device):
 
 def memory(step, head, features):
     """Peak memory beyond the weight gradient, beside what the scores and their gradient would take."""
-    layout_of(head.taxonomy, features.device).columns(head.kind)  # these tables are built once, and stay
+    layout_of(head.taxonomy.plan, features.device).columns(head.kind)  # these tables are built once, and stay
     extra = peak_bytes(step, features.device.type) - head.weight.nbytes * (not head.sparse)
     scores = 2 * len(features) * head.out_features * features.element_size()
     return {"extra_mb": round(extra / MB, 1), "scores_mb": round(scores / MB, 1)}

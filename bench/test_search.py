@@ -101,7 +101,7 @@ def test_search(race, name, width, state, question):
     expected = torch.cat([dense(chunk).node for chunk in features.split(64)])
     assert torch.equal(torch.cat([search(x).node for x in rows]), expected)
     scored = best_first(
-        features, head.weight, head.bias, layout_of(tax, target.device), rank, k, threshold
+        features, head.weight, head.bias, layout_of(tax.plan, target.device), rank, k, threshold
     ).scored
     notes = {"queries": len(rows), "scored_mean": int(scored.float().mean()), "scored_max": int(scored.max())}
     if question == "best":

@@ -12,6 +12,7 @@
 #include <new>
 #include <vector>
 
+#include "dots.h"
 #include "parallel.h"
 
 namespace hrnfast {
@@ -19,8 +20,8 @@ namespace {
 
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 constexpr int8_t kAnswer = 1, kLeads = 2;  // a node may be returned; such a node lies below it
-constexpr int64_t kLanes = 16;
-constexpr int64_t kSerialWeights = 1 << 16;  // a smaller group is not worth waking the pool for
+
+enum class Outcome { kDone, kUnsound, kTooLong };  // unsound: a score was NaN or +inf
 
 struct Entry {
   double log_marginal;
@@ -45,27 +46,14 @@ struct Head {
   double temperature;
 };
 
-// Separate running sums let the compiler vectorise without reordering anything.
-template <class T>
-T dot(const T* a, const T* b, int64_t n) {
-  T lanes[kLanes] = {};
-  int64_t i = 0;
-  for (; i + kLanes <= n; i += kLanes)
-    for (int64_t j = 0; j < kLanes; ++j) lanes[j] += a[i + j] * b[i + j];
-  T sum = 0;
-  for (; i < n; ++i) sum += a[i] * b[i];
-  for (T lane : lanes) sum += lane;
-  return sum;
-}
-
 template <class T>
 class Search {
  public:
   // With a threshold, an answer is a node that reaches it while none of its children does.
   Search(const Head<T>& head, size_t k, double threshold) : head_(head), k_(k), threshold_(threshold) {}
 
-  // False if a score was NaN or +inf.
-  bool run(const T* x) {
+  // Stops rather than score more than `budget` nodes.
+  Outcome run(const T* x, int64_t budget) {
     open_.assign(1, {0.0, static_cast<int32_t>(head_.nodes), -1});
     found_.clear();
     expanded_.clear();
@@ -74,10 +62,13 @@ class Search {
       std::pop_heap(open_.begin(), open_.end(), worse);
       expanded_.push_back(open_.back());
       open_.pop_back();
-      if (!expand(x)) return false;
+      const int32_t* family = head_.offsets + expanded_.back().node;
+      const int64_t size = family[1] - family[0];
+      if ((scored_ += size) > budget) return Outcome::kTooLong;
+      if (!expand(x, head_.children + family[0], size)) return Outcome::kUnsound;
     }
     std::sort_heap(found_.begin(), found_.end(), better);
-    return true;
+    return Outcome::kDone;
   }
 
   const std::vector<Entry>& found() const { return found_; }
@@ -107,39 +98,25 @@ class Search {
     found_.pop_back();
   }
 
-  void score(const T* x, const int32_t* group, int64_t size) {
-    scores_.resize(size);
-    scored_ += size;
-    const int64_t width = head_.width, ahead = 1 + 1024 / (width + 1);
-    parallel_for(size, 1 + kSerialWeights / (width + 1), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        // Siblings' rows may lie anywhere, and the hardware cannot guess where.
-        const T* next = head_.weight + group[std::min(i + ahead, end - 1)] * width;
-        for (int64_t j = 0; j < width; j += 64 / sizeof(T)) __builtin_prefetch(next + j);
-        const T bias = head_.bias ? head_.bias[group[i]] : 0;
-        scores_[i] = (dot(x, head_.weight + group[i] * width, width) + bias) / head_.temperature;
-      }
-    });
-  }
-
-  bool expand(const T* x) {
+  bool expand(const T* x, const int32_t* group, int64_t size) {
     const Entry parent = expanded_.back();
-    const int32_t* group = head_.children + head_.offsets[parent.node];
-    const int64_t size = head_.offsets[parent.node + 1] - head_.offsets[parent.node];
-    score(x, group, size);
+    scores_.resize(size);
+    const auto row = [=](int64_t i) { return group[i]; };
+    score_rows(x, 1, head_.weight, head_.bias, head_.width, size, row, scores_.data());
 
     double peak = kNever, total = 0;
     for (double s : scores_) {
       if (!(s < -kNever)) return false;
       peak = std::max(peak, s);
     }
-    for (double s : scores_) total += s == kNever ? 0 : std::exp(static_cast<T>(s - peak));
+    const auto below_peak = [&](double s) { return (s - peak) / head_.temperature; };
+    for (double s : scores_) total += s == kNever ? 0 : std::exp(static_cast<T>(below_peak(s)));
     const double log_total = std::log(total);
 
     bool continues = false;
     for (int64_t i = 0; i < size; ++i) {
       if (scores_[i] == kNever) continue;
-      const double log_marginal = parent.log_marginal + ((scores_[i] - peak) - log_total);
+      const double log_marginal = parent.log_marginal + (below_peak(scores_[i]) - log_total);
       // The threshold is held against the marginal as it will be reported.
       if (threshold_ > 0 && static_cast<T>(std::exp(log_marginal)) < static_cast<T>(threshold_)) continue;
       continues = true;
@@ -159,7 +136,7 @@ class Search {
   const size_t k_;
   const double threshold_;
   std::vector<Entry> open_, found_, expanded_;  // heaps with the best and the worst on top, and a log
-  std::vector<double> scores_;
+  std::vector<T> scores_;
   int64_t scored_ = 0;
 };
 
@@ -170,23 +147,25 @@ T* at(uintptr_t address) {
 
 // nodes and logs are [rows, k], path and path_logs [rows, depth] (to the best answer), scored [rows].
 // The caller fills them with padding first. A row with a NaN or +inf score gets NaN in logs.
+// Each thread may score `grant` nodes and `per_row` more for each row; false if that was too few.
 template <class T>
-void search(uintptr_t features, uintptr_t weight, uintptr_t bias, uintptr_t offsets, uintptr_t children,
+bool search(uintptr_t features, uintptr_t weight, uintptr_t bias, uintptr_t offsets, uintptr_t children,
             uintptr_t answers, uintptr_t nodes, uintptr_t logs, uintptr_t path, uintptr_t path_logs,
             uintptr_t scored, int64_t rows, int64_t count, int64_t width, int64_t depth, int64_t k,
-            double threshold, double temperature) {
+            double threshold, double temperature, int64_t grant, int64_t per_row) {
   const Head<T> head{
       at<T>(weight), at<T>(bias), at<int32_t>(offsets), at<int32_t>(children), at<int8_t>(answers),
       count,         width,       temperature};
-  std::atomic<bool> exhausted = false;
+  std::atomic<bool> exhausted = false, too_long = false;
   parallel_for(rows, 1, [&](int64_t begin, int64_t end) {
     try {
       Search<T> search(head, k, threshold);
-      for (int64_t row = begin; row < end; ++row) {
-        const bool finite = search.run(at<T>(features) + row * width);
-        at<int64_t>(scored)[row] = search.scored();
-        if (!finite) std::fill_n(at<double>(logs) + row * k, k, std::nan(""));
-        if (!finite || search.found().empty()) continue;
+      for (int64_t row = begin, budget = grant; row < end && !too_long; ++row) {
+        const Outcome outcome = search.run(at<T>(features) + row * width, budget += per_row);
+        budget -= at<int64_t>(scored)[row] = search.scored();
+        if (outcome == Outcome::kTooLong) too_long = true;
+        if (outcome == Outcome::kUnsound) std::fill_n(at<double>(logs) + row * k, k, std::nan(""));
+        if (outcome != Outcome::kDone || search.found().empty()) continue;
         int64_t slot = row * k;
         for (const Entry& entry : search.found()) {
           at<int64_t>(nodes)[slot] = entry.node;
@@ -199,6 +178,14 @@ void search(uintptr_t features, uintptr_t weight, uintptr_t bias, uintptr_t offs
     }
   });
   if (exhausted) throw std::bad_alloc();
+  return !too_long;
+}
+
+// out [rows, count] = F.linear(x, weight, bias), for searches that advance a few rows at a time.
+void linear(uintptr_t x, uintptr_t weight, uintptr_t bias, uintptr_t out, int64_t rows, int64_t count,
+            int64_t width) {
+  const auto row = [](int64_t i) { return i; };
+  score_rows(at<float>(x), rows, at<float>(weight), at<float>(bias), width, count, row, at<float>(out));
 }
 
 }  // namespace
@@ -207,6 +194,7 @@ void bind_search(pybind11::module_& m) {
   using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
   m.def("search_float32", &search<float>, Unlocked());
   m.def("search_float64", &search<double>, Unlocked());
+  m.def("linear_float32", &linear, Unlocked());
 }
 
 }  // namespace hrnfast

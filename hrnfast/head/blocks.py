@@ -24,6 +24,7 @@ class Block(NamedTuple):
     bounds: Tensor  # [R, 4] int32
     start: int = 0
     keys: Tensor | None = None  # [T] int32
+    family: int = 0  # plain torch only: the columns are whole families of this size, and `bounds` unused
 
     def rows(self, run: slice) -> "Block":
         return self._replace(x=self.x[run], bounds=self.bounds[run])
@@ -48,7 +49,7 @@ def new_planes(like: Tensor, count: int, rows: int) -> Tensor:
 def merged(planes: Tensor) -> Tensor:
     if len(planes) == 1:
         return planes[0]
-    return torch.cat([planes[..., :2].logsumexp(0), planes[..., 2:].sum(0)], 1)
+    return torch.cat([planes[..., :2].logsumexp(0), planes[..., 2:].sum(0)], -1)
 
 
 def _shift(peak: Tensor) -> Tensor:
@@ -79,8 +80,21 @@ def planes_for(x: Tensor, rows: int, columns: int) -> int:
     return 1
 
 
+def _by_family(block: Block) -> tuple[Tensor, Tensor]:
+    """The scores [families, size, R], all finite for a finite row, and the spread [families, size, 1]."""
+    assert block.spread is not None
+    scores = linear(block.w, block.x).add_(block.bias.clamp(min=torch.finfo(block.bias.dtype).min)[:, None])
+    return scores.unflatten(0, (-1, block.family)), block.spread.view(-1, block.family, 1)
+
+
 def add_totals(block: Block, totals: Tensor) -> None:
-    x, w, bias, spread, bounds, start, _ = block
+    """Whole families add to the third total alone, with log-probabilities in place of their scores."""
+    x, w, bias, spread, bounds, start = block[:6]
+    if block.family:
+        scores, shares = _by_family(block)
+        impossible = bias.where((bias == -math.inf) & (shares.flatten() > 0), 0).sum()
+        totals[0, :, 2] += shares.flatten() @ scores.log_softmax(1).flatten(0, 1) + impossible
+        return
     scores = linear(x, w, bias)
     if spread is not None:
         finite = scores if bias.isfinite().all() else scores.masked_fill(spread == 0, 0)
@@ -96,7 +110,12 @@ def add_totals(block: Block, totals: Tensor) -> None:
 def score_gradient(
     block: Block, totals: Tensor, upstream: Tensor, grad_bias: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    x, w, bias, spread, bounds, start, _ = block
+    x, w, bias, spread, bounds, start = block[:6]
+    if block.family:
+        scores, shares = _by_family(block)
+        gradient = scores.softmax(1).mul_(-shares.sum(1, keepdim=True)).add_(shares).flatten(0, 1)
+        grad_bias += gradient.mul_(upstream[:, 2].contiguous()).sum(1)
+        return gradient.T.to(dtype)
     scores = linear(x, w, bias)
     side, mixed, inside, outside = _sides(bounds, start, len(w))
     kept, shift = scores[mixed], _shift(totals)

@@ -38,3 +38,12 @@ def check_sparse(sparse: bool, kind: str) -> None:
         raise ValueError(
             f'sparse gradients need kind="conditional": with "{kind}" every weight has a gradient'
         )
+
+
+def refuse_second_derivative() -> None:
+    """For a backward pass. ``once_differentiable`` would let ``autograd.grad`` drop the term in silence."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "the fused loss has no second derivative: with create_graph=True, use "
+            "tree_loss(F.linear(features, weight, bias), ...), which holds the scores"
+        )

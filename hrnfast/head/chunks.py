@@ -1,4 +1,4 @@
-"""Whole rows of scores, a few at a time, through the ordinary loss and decoders."""
+"""Whole rows of scores, a few at a time, through the ordinary loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from hrnfast.head.products import linear, matmul
-from hrnfast.head.schedule import row_chunks
+from hrnfast.head.checks import refuse_second_derivative
+from hrnfast.head.products import add_product, linear, matmul, zero_rows
 from hrnfast.ops.checks import wide
 
 
@@ -37,23 +36,32 @@ def blanked(features: Tensor, ignored: Tensor) -> Tensor:
 
 
 def _loss_and_gradients(
-    chunks: Chunks, upstream: Tensor | None, features: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor, list[Tensor]]:
-    losses, gradients = (
-        [],
-        [torch.empty_like(features), torch.zeros_like(weight), weight.new_zeros(len(weight))],
-    )
+    chunks: Chunks,
+    upstream: Tensor | None,
+    needs: tuple[bool, ...],
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    grad_features = features.new_empty(features.shape) if needs[0] else None
+    grad_weight = zero_rows(weight, len(weight)) if needs[1] else None
+    grad_bias = weight.new_zeros(len(weight)) if needs[2] else None
+    losses = []
     for run in chunks.runs:
         x, scores = chunks.scores(features, weight, bias, run)
         with torch.enable_grad():
             loss = chunks.loss(scores.requires_grad_(), run)
-        (gradient,) = torch.autograd.grad(loss, scores, None if upstream is None else upstream[run])
+            weighted = loss if upstream is None else loss @ upstream[run]  # grad_outputs would import SymPy
+        (gradient,) = torch.autograd.grad(weighted, scores)
         losses.append(loss.detach())
-        gradients[0][run] = matmul(gradient, weight)
-        gradients[1].addmm_(gradient.T, x)
-        gradients[2] += gradient.sum(0)
-        del scores, loss, gradient  # before the next are allocated
-    return chunks.joined(losses), gradients
+        if grad_features is not None:
+            grad_features[run] = matmul(gradient, weight)
+        if grad_weight is not None:
+            add_product(grad_weight, gradient.T, x)
+        if grad_bias is not None:
+            grad_bias += gradient.sum(0)
+        del scores, loss, weighted, gradient  # before the next are allocated
+    return chunks.joined(losses), [grad_features, grad_weight, grad_bias]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -67,7 +75,9 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.chunks, ctx.ready = chunks, None
         with torch.autocast(features.device.type, enabled=False):
             if training and chunks.summed and any(ctx.needs_input_grad):
-                loss, ctx.ready = _loss_and_gradients(chunks, None, features, weight, bias)
+                loss, ctx.ready = _loss_and_gradients(
+                    chunks, None, ctx.needs_input_grad, features, weight, bias
+                )
                 return loss
             runs = chunks.runs
             return chunks.joined(
@@ -75,40 +85,19 @@ class _ChunkedLoss(torch.autograd.Function):
             )
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (features, weight, bias), summed = ctx.saved_tensors, ctx.chunks.summed
+        refuse_second_derivative()
+        layer, summed, needs = ctx.saved_tensors, ctx.chunks.summed, ctx.needs_input_grad
         gradients, ctx.ready = ctx.ready, None  # they are handed over; a second backward forms them again
         if gradients is None:
-            with torch.autocast(features.device.type, enabled=False):
-                _, gradients = _loss_and_gradients(
-                    ctx.chunks, None if summed else upstream, features, weight, bias
-                )
+            with torch.autocast(upstream.device.type, enabled=False):
+                _, gradients = _loss_and_gradients(ctx.chunks, None if summed else upstream, needs, *layer)
         if summed:
-            gradients = [gradient.mul_(upstream) for gradient in gradients]
-        return *gradients[:2], None if bias is None else gradients[2], None, None
+            gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
+        return *gradients, None, None
 
 
 def chunked_loss(features: Tensor, weight: Tensor, bias: Tensor | None, chunks: Chunks) -> Tensor:
     dtype = wide(weight.dtype)  # many runs add to one gradient
     layer = features.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     return _ChunkedLoss.apply(*layer, chunks, torch.is_grad_enabled())
-
-
-@torch.no_grad()
-def chunked_answers(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    allow: Tensor | None,
-    answer: Callable[[Tensor, Tensor | None], tuple[Tensor, ...]],
-) -> list[Tensor]:
-    """`answer(scores, allow)` over all rows, joined."""
-    parts = [
-        answer(
-            linear(features[rows], weight, bias),
-            allow if allow is None or allow.dim() == 1 else allow[rows],
-        )
-        for rows in row_chunks(len(features), len(weight), copies=1)
-    ]
-    return [torch.cat(field) for field in zip(*parts)]

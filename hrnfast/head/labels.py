@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from hrnfast.head.smoothing import Smoothing
 from hrnfast.losses import tree_loss
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -54,28 +55,25 @@ class Labels(NamedTuple):
     def weight(self) -> Tensor:
         return self.kept if self.node_weight is None else self.node_weight[self.node].where(self.kept, 0)
 
-    def surprise(self, totals: Tensor, kind: str) -> Tensor:
-        """-log marginal [B], from totals [B, G, 2 or more]."""
-        winner = self.winner[:, None].expand(totals.shape[:2]).flatten()
-        return _contest(totals, winner, kind, "none").view(totals.shape[:2]).sum(1)
-
-    def weigh(self, losses: Tensor, share: float = 1.0) -> Tensor:
-        """A weight of zero cancels even an infinite loss."""
-        weight = self.weight.to(losses.dtype) * share
-        return losses.masked_fill((weight == 0) & losses.isinf(), 0) * weight
-
-    def reduce(self, losses: Tensor, reduction: str) -> Tensor:
-        losses = losses.masked_fill(losses.isinf(), math.inf)  # no gradient from an impossible target
-        losses = losses.where(self.kept, 0)
-        if reduction != "mean":
-            return losses if reduction == "none" else losses.sum()
-        return self.mean(losses.sum())
-
     def mean(self, summed: Tensor) -> Tensor:
         total = self.weight.sum()
         return (summed / total.masked_fill(total == 0, 1)).where(total != 0, 0)
 
-    def loss(self, totals: Tensor, kind: str, reduction: str) -> Tensor:
-        if self.node_weight is None and totals.shape[1] == 1:
+    def loss(self, totals: Tensor, kind: str, reduction: str, smoothing: Smoothing | None = None) -> Tensor:
+        """From the totals [B, G, 2 or 3] of `row_totals`."""
+        if smoothing is None and self.node_weight is None and totals.shape[1] == 1:
             return _contest(totals, self.winner, kind, reduction)  # the same, in one launch
-        return self.reduce(self.weigh(self.surprise(totals, kind)), reduction)
+        contests, weight = totals, self.weight.to(totals.dtype)
+        if smoothing is not None:
+            totals, weight = totals.where(self.kept[:, None, None], 0), weight * (1 - smoothing.amount)
+            contests = totals[:, : -1 - len(smoothing.masses)] if kind == "conditional" else totals
+        winner = self.winner[:, None].expand(contests.shape[:2]).flatten()
+        losses = _contest(contests, winner, kind, "none").view(contests.shape[:2]).sum(1)
+        losses = losses.masked_fill((weight == 0) & losses.isinf(), 0) * weight  # 0 cancels even infinity
+        if smoothing is not None:
+            losses = losses + smoothing.loss(totals, kind)
+        losses = losses.masked_fill(losses.isinf(), math.inf)  # no gradient from an impossible target
+        losses = losses.where(self.kept, 0)
+        if reduction == "none":
+            return losses
+        return self.mean(losses.sum()) if reduction == "mean" else losses.sum()

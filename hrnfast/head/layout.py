@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from hrnfast.ops import path_sum
+from hrnfast.ops.checks import layer_size
 from hrnfast.taxonomy.plan import Plan
-from hrnfast.taxonomy.tree import Taxonomy
 
 CLASSES, LEAVES = -1, -2
+STEP = 100  # a step of a label's path takes as long as this many scores
 
 
 class Tiles(NamedTuple):
@@ -46,9 +47,11 @@ class Columns:
 
     order: Tensor  # [n] rows of the weight
     keys: Tensor  # [n] ascending; -1 for a row that is only there as an ancestor
+    nodes: Tensor | slice  # those of the weight's rows, less the borrowed ones
     tiles: Tiles | None = None  # "hrn" only, with the plan of the same rows
     plan: Plan | None = None
     borrowed: int = 0  # the number of such ancestors, which are the first rows
+    crown: Tensor | None = None  # the families of which other processes may hold a part
 
     @cached_property
     def row_keys(self) -> Tensor:
@@ -90,12 +93,23 @@ class Layout:
         self._columns: dict[str, Columns] = {}
         self._answers: dict[int, Tensor] = {}
 
+    @property
+    def family_of(self) -> Tensor:
+        """[N]: each node's parent, or N at the top level."""
+        return self.parents % (self.plan.size + 1)
+
     @cached_property
     def families(self) -> Families:
-        groups = self.parents % (len(self.parents) + 1)
+        groups = self.family_of
         children = groups.argsort(stable=True)
         ends = groups.bincount(minlength=len(groups) + 1).cumsum(0)
         return Families(torch.cat([ends.new_zeros(1), ends]).int(), children.int(), inverse(children))
+
+    @cached_property
+    def effort(self) -> Tensor:
+        """[N]: what the families on each node's path cost a `"conditional"` loss, in scores."""
+        sizes = self.families.offsets.diff()[self.family_of]
+        return path_sum((sizes + STEP).float()[None], self.plan)[0]
 
     @cached_property
     def spans(self) -> Tensor:
@@ -141,27 +155,22 @@ class Layout:
                 self._columns[kind] = self._whole(kind)
         return self._columns[kind]
 
-    def keys(self, kind: str, nodes: Tensor) -> Tensor:
+    def keys(self, kind: str, nodes: Tensor | slice) -> Tensor:
         return (self.families.places if kind == "conditional" else self.enter)[nodes]
 
     def _whole(self, kind: str) -> Columns:
-        nodes = (
-            self.plan.classes if kind == "flat" else torch.arange(len(self.enter), device=self.enter.device)
-        )
-        keys, order = self.keys(kind, nodes).sort(stable=True)
+        nodes = slice(layer_size(self.plan, kind))  # a "flat" loss has column j at node j
+        keys, order = self.keys(kind, nodes).sort()
         if kind != "hrn":
-            return Columns(order, keys)
+            return Columns(order, keys, nodes)
         parents = self.enter[self.parents].masked_fill(self.parents < 0, -1)
-        return Columns(order, keys, cut(order, parents[order], self.leave[order], self.plan.depth), self.plan)
+        tiles = cut(order, parents[order], self.leave[order], self.plan.depth)
+        return Columns(order, keys, nodes, tiles, self.plan)
 
 
-_layouts = WeakIdKeyDictionary()
-
-
-def layout_of(taxonomy: Taxonomy, device: torch.device) -> Layout:
-    """The taxonomy's layout on `device`, kept for as long as the taxonomy lives."""
-    known = _layouts.setdefault(taxonomy, {})
-    if device not in known:
+def layout_of(plan: Plan, device: torch.device) -> Layout:
+    """The plan's layout on `device`, kept for as long as the plan lives."""
+    if (Layout, device) not in plan.derived:
         with torch.inference_mode(False):
-            known[device] = Layout(taxonomy.plan.to(device))
-    return known[device]
+            plan.derived[Layout, device] = Layout(plan.to(device))
+    return plan.derived[Layout, device]

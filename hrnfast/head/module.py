@@ -4,19 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk, decode, topk
+from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk
+from hrnfast.head import answers, library
 from hrnfast.head.checks import check_layer, check_sparse
-from hrnfast.head.chunks import chunked_answers
-from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.loss import linear_tree_loss
-from hrnfast.head.products import is_traced
-from hrnfast.head.search import MAX_BEAM, SEARCHES, Found, beam_topk, best_first
+from hrnfast.head.search import MAX_BEAM
 from hrnfast.ops.checks import checked_allow, layer_size
 from hrnfast.ops.module import TreeModule
 from hrnfast.taxonomy.tree import Taxonomy
 
 LARGE = 10_000
-PROBE = 8  # rows that are searched before the rest of a batch is
 
 
 def is_large(taxonomy: Taxonomy) -> bool:
@@ -72,6 +69,7 @@ class TreeHead(TreeModule):
             sparse=self.sparse,
         )
 
+    @torch.no_grad()
     def decode(
         self,
         features: Tensor,
@@ -81,16 +79,13 @@ class TreeHead(TreeModule):
     ) -> Prediction:
         """``hrnfast.decode(head(features), ...)``. A `"conditional"` head on the CPU gets there by search."""
         check_decoding(threshold, temperature)
-        allow = self._checked(features, allow)
-        rank = CLASSES if threshold is None else LEAVES
-        if found := self._search(features, allow, rank, 1, threshold, temperature):
-            return Prediction(found.node[:, 0], found.prob[:, 0], found.path, found.path_prob)
+        layer, plan = self._checked(features, allow), self.taxonomy.plan
+        if library.is_compiled():
+            options = temperature, threshold, plan.depth, library.autocast_dtype(features)
+            return Prediction(*library.decode(*layer, plan.handle, self.kind, *options))
+        return Prediction(*answers.decode(*layer, plan, self.kind, temperature, threshold))
 
-        def answer(scores: Tensor, allow: Tensor | None) -> Prediction:
-            return decode(scores, self.taxonomy, self.kind, threshold, allow, temperature)
-
-        return Prediction(*chunked_answers(features, self.weight, self.bias, allow, answer))
-
+    @torch.no_grad()
     def topk(
         self,
         features: Tensor,
@@ -107,68 +102,24 @@ class TreeHead(TreeModule):
         """
         check_decoding(None, temperature)
         k, position = checked_topk(self.taxonomy.plan, k, rank)
-        allow = self._checked(features, allow)
-        if beam is not None:
-            if not self._searchable(allow, position):
-                raise ValueError('a beam needs kind="conditional", classes that are leaves and no allow mask')
-            if not k <= beam <= MAX_BEAM:
-                raise ValueError(f"beam must lie between k = {k} and {MAX_BEAM}, not {beam}")
-            if features.is_cuda and features.dtype != torch.float64:
-                layout = layout_of(self.taxonomy, features.device)
-                return TopK(
-                    *beam_topk(features, self.weight, self.bias, layout, position, k, beam, temperature)
-                )
-        if found := self._search(features, allow, position, k, None, temperature):
-            return TopK(found.node, found.prob)
-
-        def answer(scores: Tensor, allow: Tensor | None) -> TopK:
-            return topk(scores, self.taxonomy, k, self.kind, rank, allow, temperature)
-
-        return TopK(*chunked_answers(features, self.weight, self.bias, allow, answer))
-
-    def _checked(self, features: Tensor, allow: Tensor | None) -> Tensor | None:
-        check_layer(features, self.weight, self.bias, self.taxonomy.plan, self.kind)
-        return checked_allow(allow, features, self.taxonomy.plan)
-
-    def _searchable(self, allow: Tensor | None, rank: int) -> bool:
-        """A mask renormalises over the whole tree, and an inner class's marginal is not its chance to end."""
-        if self.kind != "conditional" or allow is not None:
-            return False
-        return rank != CLASSES or layout_of(self.taxonomy, self.weight.device).classes_are_leaves
-
-    def _search(
-        self,
-        features: Tensor,
-        allow: Tensor | None,
-        rank: int,
-        k: int,
-        threshold: float | None,
-        temperature: float,
-    ) -> Found | None:
-        """None where scoring every node is the only way, or the faster one."""
-        if (
-            is_traced()
-            or not features.is_cpu
-            or self.weight.dtype not in SEARCHES
-            or not self._searchable(allow, rank)
-        ):
-            return None
-        arguments = (
-            self.weight,
-            self.bias,
-            layout_of(self.taxonomy, features.device),
-            rank,
-            k,
-            threshold,
-            temperature,
+        if beam is not None and not k <= beam <= MAX_BEAM:
+            raise ValueError(f"beam must lie between k = {k} and {MAX_BEAM}, not {beam}")
+        layer, plan, options = (
+            self._checked(features, allow),
+            self.taxonomy.plan,
+            (temperature, k, position, beam),
         )
-        first = best_first(features[:PROBE], *arguments)
-        if len(features) <= PROBE:
-            return first
-        # Across a batch, a matrix product scores a node about ten times faster than the search does.
-        if first.scored.sum() > PROBE * self.out_features // 10:
-            return None
-        return Found(*map(torch.cat, zip(first, best_first(features[PROBE:], *arguments))))
+        if library.is_compiled():
+            return TopK(
+                *library.topk(*layer, plan.handle, self.kind, *options, library.autocast_dtype(features))
+            )
+        return TopK(*answers.topk(*layer, plan, self.kind, *options))
+
+    def _checked(
+        self, features: Tensor, allow: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        check_layer(features, self.weight, self.bias, self.taxonomy.plan, self.kind)
+        return features, self.weight, self.bias, checked_allow(allow, features, self.taxonomy.plan)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, kind={self.kind!r}"

@@ -1,31 +1,50 @@
-"""Matrix products without autograd, by the fastest library that torch carries.
+"""Matrix products without autograd, by the fastest library at hand.
 
-torch gives float32 products to MKL, which on AMD processors takes twice as long as oneDNN.
+torch gives float32 products to MKL, which on AMD processors takes twice as long as oneDNN. Both repack the
+weight first, which a few rows do not repay: those go to csrc/dots.h.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hrnfast import _extension
+from hrnfast.head.schedule import MB
+
 # oneDNN generates code for each new shape, which only a large product repays.
-LARGE_SIDE, LARGE_WEIGHT = 128, 1 << 22
+LARGE_SIDE, LARGE_WEIGHT = 64, MB
+FEW_ROWS = 8
 
 
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def _is_float32(*operands: Tensor) -> bool:
+    """On the CPU, and for real."""
+    plain = all(part.dtype == torch.float32 and part.is_cpu and part.numel() for part in operands)
+    return plain and not is_traced() and not torch.is_autocast_enabled("cpu")
+
+
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    if is_traced() or not a.is_cpu or not a.dtype == b.dtype == torch.float32 or not a.numel():
-        return False
-    usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     large = min(*a.shape, *b.shape) >= LARGE_SIDE or b.numel() >= LARGE_WEIGHT
-    return usable and large and not torch.is_autocast_enabled("cpu")
+    return (
+        large and _is_float32(a, b) and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear``."""
-    if _suits_onednn(x, weight) and (bias is None or (bias.is_contiguous() and bias.dtype == x.dtype)):
+    """``F.linear`` of operands whose shapes fit."""
+    if bias is not None and not (bias.is_contiguous() and _is_float32(bias)):
+        return F.linear(x, weight, bias)
+    few = len(x) <= FEW_ROWS and weight.is_contiguous() and _is_float32(x, weight)
+    if few and (extension := _extension.optional()):
+        x, out = x.contiguous(), x.new_empty(len(x), len(weight))
+        addresses = (0 if part is None else part.data_ptr() for part in (x, weight, bias, out))
+        extension.linear_float32(*addresses, *out.shape, x.shape[1])
+        return out
+    if _suits_onednn(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
@@ -36,12 +55,24 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return linear(a, b.T)
 
 
+def zero_rows(weight: Tensor, count: int) -> Tensor:
+    """Rows of zeros like the weight's. NumPy asks for huge pages, ten times quicker to touch."""
+    size = count * weight.shape[1] * weight.element_size()
+    if not weight.is_cpu or size < 32 * MB:  # the allocator reuses smaller blocks
+        return weight.new_zeros(count, weight.shape[1])
+    return torch.from_numpy(np.zeros(size, np.uint8)).view(weight.dtype).view(count, -1)
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """``total += a @ b``, where `total` may be float32 and the others half."""
-    if total.is_cpu:
-        total += matmul(a, b)
+    if _suits_onednn(a, b):
+        height = max(LARGE_SIDE, MB // 4 // b.shape[1])  # it cannot add, so its product should stay in cache
+        for rows, part in zip(total.split(height), a.split(height)):
+            rows += linear(part, b.T)
     elif total.dtype == a.dtype:
         total.addmm_(a, b)
+    elif total.is_cpu:
+        total += a @ b
     else:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
 

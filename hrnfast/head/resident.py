@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hrnfast.head.blocks import Block, gradient_dtype, merged, new_planes
+from hrnfast.head.checks import refuse_second_derivative
 from hrnfast.head.layout import Columns
 from hrnfast.head.products import add_product, put_product
 from hrnfast.head.schedule import long_runs
@@ -90,8 +90,8 @@ class _Totals(torch.autograd.Function):
         return totals
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         (x, weight, bias, spread, bounds, totals), columns = ctx.saved_tensors, ctx.columns
         with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
             w, room = ctx.staged or _stage(weight, columns, x.dtype)

@@ -11,6 +11,9 @@ from torch import Tensor
 MB = 1 << 20
 TILE = 128  # panels start on a multiple of this, as `Tiles` need
 REUSED = 4 * MB  # elements: malloc reuses larger blocks badly, and those over 32 MB never
+TALL = 64  # rows that repay reading the weight
+# Readings of the weight that take as long as going block by block, which must fold or sort its rows.
+READINGS = {"hrn": 12, "flat": 3, "conditional": 12}
 
 
 class Panel(NamedTuple):
@@ -21,6 +24,7 @@ class Panel(NamedTuple):
     first: int
     last: int
     height: int
+    family: int = 0  # as in `Block`
 
     def runs(self) -> list[slice]:
         return [
@@ -34,24 +38,29 @@ def allowance(rows: int, columns: int, itemsize: int) -> int:
 
 
 def is_one_block(x: Tensor, columns: int) -> bool:
-    """Whether the scores are no more than the fused layer would hold anyway."""
-    return len(x) * columns <= (MB if x.is_cpu else 16 * MB)
+    """Whether the scores, and on a CPU the weight too, are no more than the fused layer would hold anyway."""
+    return max(len(x), x.shape[1] // 4) * columns <= MB if x.is_cpu else len(x) * columns <= 16 * MB
 
 
-def row_chunks(rows: int, columns: int, copies: int) -> list[slice]:
-    """Runs of rows, at least one, such that `copies` of a run's float32 scores fit the allowance."""
-    step = max(1, allowance(rows, columns, 4) // (4 * columns * copies))
+def _runs(rows: int, most: int) -> list[slice]:
+    """The fewest runs, at least one, of about equal height."""
+    step = -(-rows // -(-rows // most)) if rows else 1
     return [slice(first, first + step) for first in range(0, max(rows, 1), step)]
 
 
-def tall_chunks(x: Tensor, columns: int) -> list[slice] | None:
-    """On a CPU, runs of whole rows that are tall enough to multiply at full speed, if any are."""
-    step = min(REUSED // columns, -(-len(x) // 4))
-    return (
-        [slice(first, first + step) for first in range(0, len(x), step)]
-        if x.is_cpu and step >= TILE
-        else None
-    )
+def row_chunks(rows: int, columns: int, copies: int) -> list[slice]:
+    """Runs of rows such that `copies` of a run's float32 scores fit the allowance."""
+    return _runs(rows, max(1, allowance(rows, columns, 4) // (4 * columns * copies)))
+
+
+def tall_chunks(rows: int, weight: Tensor, kind: str) -> list[slice] | None:
+    """On a CPU, runs of whole rows if they repay reading the weight once each: tall ones, or only a few."""
+    room = 4 * REUSED // len(weight)
+    if not weight.is_cpu or (weight.element_size() < 4 and weight.numel() > 4 * REUSED):  # it is widened
+        return None
+    if room >= TALL or 0 < rows <= READINGS[kind] * room:
+        return _runs(rows, max(room // 4, min(room, TALL)))
+    return None
 
 
 def _even(total: int, most: int) -> int:
@@ -75,6 +84,26 @@ def _cached(rows: int, features: int) -> tuple[int, int]:
 def dense_panels(x: Tensor, columns: int) -> list[Panel]:
     """Every row of `x` against every column."""
     return _panels(0, columns, 0, len(x), *_cached(*x.shape)) if len(x) else []
+
+
+def family_panels(x: Tensor, sizes: list[int], counts: list[int], split: list[int]) -> list[Panel]:
+    """Panels for `counts[i]` families of each of `sizes`, then for one family of each size in `split`.
+
+    The whole families share the rows of `x`; each split one has a copy of its own, after those.
+    """
+    if not (rows := len(x)):
+        return []
+    width, height = _cached(*x.shape)
+    panels, start = [], 0
+    for size, count in zip(sizes, counts):
+        step, stop = max(1, width // size) * size, start + size * count
+        panels += [Panel(at, min(at + step, stop), 0, rows, height, size) for at in range(start, stop, step)]
+        start = stop
+    for copy, size in enumerate(split, 1):
+        if size:
+            panels += _panels(start, start + size, copy * rows, (copy + 1) * rows, width, height)
+        start += size
+    return panels
 
 
 def long_runs(x: Tensor, columns: int) -> list[int]:

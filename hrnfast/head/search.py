@@ -11,6 +11,7 @@ from hrnfast.head.layout import Layout
 
 SEARCHES = {torch.float32: "search_float32", torch.float64: "search_float64"}
 MAX_BEAM = 256  # the beam lives in registers
+FREE = 1000  # nodes that are scored in the time that a call takes anyway
 
 
 class Found(NamedTuple):
@@ -30,8 +31,13 @@ def best_first(
     k: int = 1,
     threshold: float | None = None,
     temperature: float = 1.0,
-) -> Found:
-    """Exact search on the CPU. `rank` is as for `Layout.answers`, and LEAVES with a threshold."""
+) -> Found | None:
+    """Exact search. None off the CPU, in half precision, or as soon as scoring every node looks faster.
+
+    `rank` is as for `Layout.answers`, and LEAVES with a threshold.
+    """
+    if not weight.is_cpu or weight.dtype not in SEARCHES:
+        return None
     (rows, width), depth, dtype = features.shape, layout.plan.depth, weight.dtype
     node, path, scored = (
         torch.full((rows, k), -1),
@@ -45,7 +51,10 @@ def best_first(
         0 if t is None else t.data_ptr() for t in (*layer, *tables, node, logs, path, path_logs, scored)
     )
     search = getattr(_extension.require(), SEARCHES[dtype])
-    search(*addresses, rows, len(weight), width, depth, k, threshold or 0.0, temperature)
+    # Across a batch, a matrix product scores a node about ten times faster than the search does.
+    budget = FREE + len(weight) // 4, len(weight) // 10
+    if not search(*addresses, rows, len(weight), width, depth, k, threshold or 0.0, temperature, *budget):
+        return None
     return Found(node, logs.exp_().to(dtype), path, path_logs.exp_().to(dtype), scored)
 
 

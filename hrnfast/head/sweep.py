@@ -6,18 +6,16 @@ Backward forms the block again, turns it into its gradient and multiplies that o
 
 import math
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hrnfast.head import blocks
 from hrnfast.head.blocks import Block
+from hrnfast.head.checks import refuse_second_derivative
 from hrnfast.head.layout import Tiles, inverse
-from hrnfast.head.products import add_product, matmul
+from hrnfast.head.products import add_product, matmul, zero_rows
 from hrnfast.head.schedule import MB, Panel
 
 
@@ -33,14 +31,7 @@ class Sweep:
     rows: Tensor | None = None  # [P] rows of the features, where one serves several times
     spread: Tensor | None = None
     sparse: bool = False
-
-
-def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float64
-
-
-def _backend(device: torch.device, dtype: torch.dtype) -> Any:
-    return import_module("hrnfast.kernels.softmax") if uses_triton(device, dtype) else blocks
+    backend: Any = blocks  # or `hrnfast.kernels.softmax`
 
 
 def _columns(
@@ -60,14 +51,6 @@ def _rows(sweep: Sweep, features: Tensor, run: slice) -> Tensor:
     return x.to(sweep.dtype)
 
 
-def _new_rows(weight: Tensor, count: int) -> Tensor:
-    """Uninitialised rows like the weight's. NumPy asks for huge pages, ten times quicker to touch."""
-    size = count * weight.shape[1] * weight.element_size()
-    if not weight.is_cpu or size < 32 * MB:  # the allocator reuses smaller blocks
-        return weight.new_empty(count, weight.shape[1])
-    return torch.from_numpy(np.empty(size, np.uint8)).view(weight.dtype).view(count, -1)
-
-
 class _WeightGradient:
     """Collects the panels' gradients into that of the weight."""
 
@@ -77,10 +60,7 @@ class _WeightGradient:
         if sweep.sparse:
             self.touched, ranking = sweep.order.sort()
             self.to = inverse(ranking)
-        size = len(self.to) if sweep.sparse else len(weight)
-        self.values = _new_rows(weight, size)
-        if not sweep.panels or size != len(self.to):
-            self.values.zero_()
+        self.values = zero_rows(weight, len(self.to) if sweep.sparse else len(weight))
         if self.tiles is not None:
             self.crown = weight.new_zeros(len(self.tiles.crown), weight.shape[1], dtype=exact)
 
@@ -102,7 +82,7 @@ class _WeightGradient:
 class _Totals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, sweep: Sweep) -> Tensor:
-        backend, rows = _backend(features.device, sweep.dtype), len(sweep.bounds)
+        backend, rows = sweep.backend, len(sweep.bounds)
         sizes = ((panel.height, panel.stop - panel.start) for panel in sweep.panels)
         count = max((backend.planes_for(features, *size) for size in sizes), default=1)
         planes = blocks.new_planes(bias, min(count, 1 + MB // (rows + 1)), rows)
@@ -110,7 +90,8 @@ class _Totals(torch.autograd.Function):
             for panel in sweep.panels:
                 columns = _columns(sweep, weight, bias, panel)
                 for run in panel.runs():
-                    block = Block(_rows(sweep, features, run), *columns, sweep.bounds[run], panel.start)
+                    x = _rows(sweep, features, run)
+                    block = Block(x, *columns, sweep.bounds[run], panel.start, family=panel.family)
                     backend.add_totals(block, planes[:, run])
         totals = blocks.merged(planes)
         ctx.save_for_backward(features, weight, bias, totals)
@@ -118,8 +99,8 @@ class _Totals(torch.autograd.Function):
         return totals
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         features = ctx.saved_tensors[0]
         with torch.autocast(features.device.type, enabled=False), torch.cuda.device_of(features):
             return *_gradients(ctx.sweep, upstream, *ctx.saved_tensors, *ctx.needs_input_grad[:2]), None
@@ -135,7 +116,7 @@ def _gradients(
     for_features: bool,
     for_weight: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    backend, exact = _backend(features.device, sweep.dtype), bias.dtype
+    backend, exact = sweep.backend, bias.dtype
     dtype = blocks.gradient_dtype(sweep.dtype)
     upstream = upstream.masked_fill(totals == -math.inf, 0).contiguous()
     # A row without gradient may hold anything, NaN included: blank it and give it no columns.
@@ -152,11 +133,11 @@ def _gradients(
         grad_w = torch.zeros_like(w, dtype=exact) if len(runs) > 1 and for_weight else None
         for run in runs:
             x = _rows(sweep, features, run).masked_fill(idle[run], 0)
-            block = Block(x, *columns, bounds[run], panel.start)
+            block = Block(x, *columns, bounds[run], panel.start, family=panel.family)
             sums = grad_bias[panel.start : panel.stop]
             gradient = backend.score_gradient(block, totals[run], upstream[run], sums, dtype)
             if grad_features is not None and sweep.rows is not None:
-                grad_features.index_add_(0, sweep.rows[run], (gradient @ w).to(exact))
+                grad_features.index_add_(0, sweep.rows[run], matmul(gradient, w).to(exact))
             elif grad_features is not None:
                 add_product(grad_features[run], gradient, w)
             if grad_w is not None:

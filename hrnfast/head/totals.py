@@ -10,15 +10,23 @@ The sums of several processes' columns simply add, which is how a head is sharde
 """
 
 import math
+from importlib import import_module
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from hrnfast.head import blocks
 from hrnfast.head.layout import Columns, Layout
-from hrnfast.head.schedule import dense_panels, packed_panels
-from hrnfast.head.sweep import Sweep, run_sweep, uses_triton
+from hrnfast.head.schedule import dense_panels, family_panels, packed_panels
+from hrnfast.head.smoothing import Smoothing
+from hrnfast.head.sweep import Sweep, run_sweep
 from hrnfast.ops import path_sum
 from hrnfast.ops.checks import wide
+
+
+def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float64
 
 
 def _operand_dtype(weight: Tensor) -> torch.dtype:
@@ -83,15 +91,38 @@ def _sibling_totals(
     skipped = gaps.repeat_interleave(sizes)
     order = columns.order[skipped + torch.arange(len(skipped), device=skipped.device)]
     panels = packed_panels(features, sizes.tolist(), counts.tolist())
-    sweep = Sweep(
-        panels, (runs - gaps[group, None]).int(), order, _operand_dtype(weight), rows=rows, sparse=sparse
-    )
+    bounds, dtype = (runs - gaps[group, None]).int(), _operand_dtype(weight)
+    backend = import_module("hrnfast.kernels.softmax") if uses_triton(weight.device, dtype) else blocks
+    sweep = Sweep(panels, bounds, order, dtype, rows=rows, sparse=sparse, backend=backend)
     bias = weight.new_zeros(len(order)) if bias is None else bias.gather(0, order, sparse_grad=sparse)
     totals = run_sweep(features, weight, bias.to(wide(weight.dtype)), sweep)
 
-    result = totals.new_full((*paths.shape, 3), -math.inf)
+    result = blocks.new_planes(totals, *paths.shape)
     result[..., 0].masked_fill_(paths < 0, 0)  # below the label there is no contest
     return result.index_put((rows, steps), totals)
+
+
+def _family_totals(
+    features: Tensor, weight: Tensor, bias: Tensor, layout: Layout, columns: Columns, smoothing: Smoothing
+) -> Tensor:
+    """[B, 1 + K, 3]: the whole families' part of the smoothing, then each split family's totals."""
+    split, size, dtype = smoothing.split, layout.plan.size, wide(weight.dtype)
+    assert split is not None
+    # Sorted by these, whole families of one size are neighbours, and the split ones come last.
+    codes = layout.families.offsets.diff().long().index_put_((split,), size + 1 + split)
+    codes, ranking = codes[layout.family_of[columns.nodes][columns.order]].sort(stable=True)
+    order, edges = (
+        columns.order[ranking],
+        torch.searchsorted(codes, size + 1 + F.pad(split, (0, 1), value=size + 1)),
+    )
+    sizes, counts = codes[: edges[0]].unique_consecutive(return_counts=True)
+    panels = family_panels(features, sizes.tolist(), (counts // sizes).tolist(), edges.diff().tolist())
+
+    rows = torch.arange(len(features), device=order.device).repeat(len(edges))
+    bounds = order.new_tensor([0, 0, len(order), len(order)]).int().expand(len(rows), 4)  # all is inside
+    sweep = Sweep(panels, bounds, order, dtype, rows=rows, spread=smoothing.shares[order])
+    totals = run_sweep(features, weight, bias.gather(0, order).to(dtype), sweep)
+    return totals.unflatten(0, (len(edges), len(features))).transpose(0, 1)
 
 
 def row_totals(
@@ -102,14 +133,19 @@ def row_totals(
     layout: Layout,
     columns: Columns,
     kind: str,
-    spread: Tensor | None = None,
+    smoothing: Smoothing | None = None,
     sparse: bool = False,
 ) -> Tensor:
-    """[B, G, 3] over `columns`: log inside, log outside, and the scores' sum weighted by `spread`.
+    """[B, G, 3] over `columns`: log inside, log outside, and the scores' sum weighted by the smoothing.
 
     `nodes` holds the labels. A row with -1 gets totals that mean nothing.
     """
-    if kind == "conditional":
+    if kind == "conditional" and smoothing is None:
         return _sibling_totals(features, weight, bias, nodes, layout, columns, sparse)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
+    if kind == "conditional" and smoothing is not None:
+        # The paths' sparse gradient is added to the families' dense one, in place.
+        paths = _sibling_totals(features, weight, bias, nodes, layout, columns, sparse=True)
+        return torch.cat([paths, _family_totals(features, weight, bias, layout, columns, smoothing)], 1)
+    spread = None if smoothing is None else smoothing.shares
     return _subtree_totals(features, weight, bias, nodes, layout, columns, spread)

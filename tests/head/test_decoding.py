@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy
-from hrnfast.head import module
+from hrnfast.head import answers
 from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.products import linear
 from hrnfast.head.search import best_first
@@ -42,14 +42,54 @@ def test_a_batch_is_searched_when_that_reads_little(monkeypatch):
     head, features, _ = random_head(balanced(8, 4), "conditional", 20, dtype=torch.float32)
     head.weight.data *= 8
     expected = Oracle(head(features).detach(), head.taxonomy, "conditional").decode()
-    monkeypatch.setattr(module, "chunked_answers", None)
+    monkeypatch.setattr(answers, "_by_rows", None)
     assert_same(head.decode(features), expected)
+
+
+def test_a_search_that_would_read_most_of_the_tree_gives_up():
+    head, features, _ = random_head(balanced(8, 4), "conditional", 2)
+    head.weight.data *= 0.01
+    head.bias.data.zero_()
+    layout = layout_of(head.taxonomy.plan, features.device)
+    assert best_first(features, head.weight, head.bias, layout, CLASSES) is None
+    assert_same(head.decode(features), Oracle(head(features).detach(), head.taxonomy, "conditional").decode())
+
+
+@every_kind
+def test_decoders_compile_into_one_graph(kind, device):
+    head, features, _ = random_head(random_tree(2), kind, 3, device=device)
+    allow = torch.arange(len(head.taxonomy.classes)) > 0
+
+    def ask(x):
+        return head.decode(x), head.decode(x, 0.3, allow, 2.0), head.topk(x, 3, rank=0)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        torch.compile(ask, fullgraph=True, backend="aot_eager")(features), ask(features)
+    )
+
+
+def test_a_compiled_decoder_still_searches(monkeypatch):
+    head, features, _ = random_head(balanced(2, 3), "conditional", 2)
+    expected = head.decode(features)
+    monkeypatch.setattr(answers, "_by_rows", None)
+    assert_same(torch.compile(head.decode, fullgraph=True, backend="eager")(features), expected)
+
+
+def test_an_exported_decoder_takes_any_batch(small_blocks):
+    head, features, _ = random_head(balanced(2, 3), "conditional", 30)
+    head.forward = lambda x: head.decode(x).node
+    program = torch.export.export(
+        head, (features[:2].detach(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+    )
+    assert "hrnfast" not in program.graph_module.code
+    assert torch.equal(program.module()(features), head(features))
 
 
 def test_a_sure_head_reads_one_group_a_level():
     head, features, _ = random_head(balanced(8, 4), "conditional", 1)
     head.bias.data[3::8] = 50
-    layout = layout_of(head.taxonomy, features.device)
+    layout = layout_of(head.taxonomy.plan, features.device)
     for rank, threshold in ((CLASSES, None), (LEAVES, 0.9)):
         assert best_first(features, head.weight, head.bias, layout, rank, 1, threshold).scored == 4 * 8
 
@@ -112,9 +152,10 @@ def test_bad_arguments():
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed", "strided"])
-def test_large_products_read_any_strides(layout):
+@pytest.mark.parametrize("rows", [1, 5, 130])  # our own kernel, and oneDNN
+def test_products_read_any_strides(layout, rows):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(130, 260), torch.randn(140, 260), torch.randn(140)
+    x, weight, bias = torch.randn(rows, 262), torch.randn(1003, 262), torch.randn(1003)
     if layout == "transposed":
         x, weight = x.T.contiguous().T, weight.T.contiguous().T
     elif layout == "strided":

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy
-from hrnfast.head import blocks, sweep, totals
+from hrnfast.head import blocks, totals
 from hrnfast.head.layout import CLASSES, layout_of
 from hrnfast.head.search import beam_topk
 from tests.head.layers import assert_matches_oracle, assert_near, random_head
@@ -26,8 +26,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 @pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request, monkeypatch):
     if INTERPRETED:
-        for module in (sweep, totals):
-            monkeypatch.setattr(module, "uses_triton", lambda device, dtype: True)
+        monkeypatch.setattr(totals, "uses_triton", lambda device, dtype: True)
     return request.param
 
 
@@ -85,7 +84,7 @@ def test_a_beam_as_wide_as_the_tree_is_exact(seed, size, rank, device):
     head, features, _ = random_head(tax, "conditional", 3, 19, seed, 0.1, torch.float32, device)
     expected = Oracle(head(features).detach() / 2, tax, "conditional").topk(3, rank)
     features.data[2] = math.nan
-    layout = layout_of(tax, features.device)
+    layout = layout_of(tax.plan, features.device)
     node, prob = beam_topk(features, head.weight, head.bias, layout, rank or CLASSES, 3, 20, 2.0)
     close(node[:2], expected[0][:2])
     close(prob[:2], expected[1][:2])
@@ -99,7 +98,7 @@ def test_a_narrow_beam_misses_what_lies_under_a_weaker_parent(device):
     head.weight.data.zero_()
     head.bias.data.zero_()
     head.bias.data[[0, 250]] = torch.tensor([1.5, 101.0], device=device).log()
-    layout = layout_of(tax, features.device)
+    layout = layout_of(tax.plan, features.device)
     for beam, node, prob in ((1, 250, 0.6 * 101 / 400), (2, 2, 0.4)):
         answer = beam_topk(features, head.weight, head.bias, layout, CLASSES, 1, beam, 1.0)
         close(torch.cat(answer, 1), [[node, prob]])

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hrnfast import Taxonomy, TreeHead, linear_tree_loss, tree_loss
-from hrnfast.head import RowAdam, optimizer
+from hrnfast.head import RowAdam, library, optimizer
 from tests.head.layers import assert_matches_oracle, assert_near, random_head
 from tests.ops.samples import every_kind, random_tree
 
@@ -173,7 +173,7 @@ def test_row_adam_is_sparse_adam(device, monkeypatch):
 @every_kind
 def test_a_small_problem_goes_unfused(kind, device, monkeypatch):
     monkeypatch.undo()
-    monkeypatch.setattr("hrnfast.head.loss.row_totals", None)
+    monkeypatch.setattr("hrnfast.head.loss.fused_loss", None)
     head, features, target = random_head(random_tree(2, for_loss=True), kind, 4, device=device)
     target[0] = 77
     assert_matches_oracle(head, features, target, 1e-10, torch.rand(len(head.taxonomy)), ignore_index=77)
@@ -182,9 +182,9 @@ def test_a_small_problem_goes_unfused(kind, device, monkeypatch):
     assert head.weight.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(("kind", "reduction", "smoothing"), [("hrn", "mean", 0), ("flat", "sum", 0.1)])
-def test_a_tall_batch_goes_by_whole_rows(kind, reduction, smoothing, monkeypatch):
-    monkeypatch.setattr("hrnfast.head.loss.row_totals", None)
+@every_kind
+@pytest.mark.parametrize(("reduction", "smoothing"), [("mean", 0), ("sum", 0.1), ("none", 0)])
+def test_a_tall_batch_goes_by_whole_rows(kind, reduction, smoothing, whole_rows):
     head, features, target = random_head(random_tree(2, 30, for_loss=True), kind, 515)
     target[::9] = -100
     assert_matches_oracle(
@@ -209,7 +209,10 @@ class Largest(TorchDispatchMode):
 
 
 @every_kind
-def test_no_tensor_comes_near_the_size_of_the_scores(kind, monkeypatch):
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_no_tensor_comes_near_the_size_of_the_scores(kind, by_rows, monkeypatch):
+    if by_rows:
+        monkeypatch.undo()
     monkeypatch.setattr("hrnfast.head.schedule.REUSED", 1 << 20)  # what two threads get
     head, features, target = random_head(
         Taxonomy.from_parents([-1] * 20_000), kind, 1024, dtype=torch.float32
@@ -232,10 +235,59 @@ def test_a_head_is_an_ordinary_module(kind):
     torch.nn.Linear(head.in_features, head.out_features).load_state_dict(head.state_dict())
 
 
-def test_compiled_callers_get_the_same_loss():
-    head, features, target = random_head(random_tree(2, for_loss=True), "hrn", 3)
-    step = torch.compile(lambda x: head.loss(x.tanh(), target), backend="eager")
-    assert step(features) == head.loss(features.tanh(), target)
+@every_kind
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "label_smoothing": 0.1}])
+def test_the_loss_compiles_into_one_graph(kind, options, device):
+    torch.compiler.reset()
+    step = torch.compile(
+        lambda head, x, target: head.loss(x.tanh(), target, **options), fullgraph=True, backend="aot_eager"
+    )
+    for seed, rows in (2, 3), (4, 7):  # the second call makes the tree and the sizes symbolic
+        head, features, target = random_head(
+            random_tree(seed, for_loss=True), kind, rows, bias=not options, device=device
+        )
+        inputs = features, *head.parameters()
+        losses = step(head, features, target), head.loss(features.tanh(), target, **options)
+        upstream = torch.randn_like(losses[0])
+        torch.testing.assert_close(*((loss, torch.autograd.grad(loss, inputs, upstream)) for loss in losses))
+
+
+def test_the_ops_keep_their_contract(whole_rows):
+    head, features, target = random_head(random_tree(2, 30, for_loss=True), "hrn", 3)
+    layer, tree = (features, head.weight.detach(), head.bias), (head.taxonomy.plan.handle, "hrn")
+    torch.library.opcheck(library.loss, (*layer, target, None, *tree, -100, "mean", 0.0, None))
+    layer = *(part.detach() for part in layer), None
+    torch.library.opcheck(library.decode, (*layer, *tree, 1.0, 0.5, head.taxonomy.depth, None))
+    torch.library.opcheck(library.topk, (*layer, *tree, 1.0, 2, -1, None, None))
+
+
+def test_a_compiled_caller_gets_sparse_gradients():
+    head, features, target = random_head(random_tree(2), "conditional", 3, sparse=True)
+    torch.compile(lambda x: head.loss(x.tanh(), target), backend="eager")(features).backward()
+    assert head.weight.grad.is_sparse
+
+
+@every_kind
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_second_derivative_is_refused(kind, by_rows, request):
+    if by_rows:
+        request.getfixturevalue("whole_rows")
+    head, features, target = random_head(random_tree(2, 30, for_loss=True), kind, 3)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(head.loss(features, target), features, create_graph=True)
+
+
+def test_conditional_smoothing_reads_the_weight_once_each_way(monkeypatch, small_blocks):
+    monkeypatch.setattr("hrnfast.head.fused.chunked_loss", None)  # which reads it for every few rows
+    tax = Taxonomy.from_parents([5, 5, 6, 6, 7, 7, -1, -1]).with_classes([0, 1, 4, 6])
+    head, features, target = random_head(tax, "conditional", 5)
+    head.bias.data[tax.parents == 3] = -math.inf  # a family is removed, and its parent is a class
+    assert_matches_oracle(head, features, target % 4, 1e-10, label_smoothing=0.2)
+
+
+def test_deep_paths_are_not_followed_step_by_step(whole_rows):
+    head, features, target = random_head(Taxonomy.from_parents(SHAPES["chain"]), "conditional", 20)
+    assert head.loss(features, target) == 0
 
 
 @pytest.mark.parametrize(

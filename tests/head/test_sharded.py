@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from hrnfast import ShardedTreeHead, Taxonomy
+from hrnfast import ShardedTreeHead, Taxonomy, marginals
 from tests.head.layers import assert_near, random_head
 from tests.ops.samples import KINDS, close, random_tree
 
@@ -61,22 +61,35 @@ def compare(rank, world):
             rows = torch.arange(9).split([4, 5] if world == 2 else [2, 7, 0])
             head = ShardedTreeHead.from_head(whole)
             assert len(head.weight.to_local()) <= -(-whole.out_features // world)
-            compare_loss(head, whole, features, target, rows, rank)
+            compare_loss(head, whole, features, target, rows, rank, 0.0)
+            if kind == "conditional" or head.layout.classes_are_leaves:
+                compare_loss(head, whole, features, target, rows, rank, 0.2)
+            else:
+                with pytest.raises(ValueError, match="classes are leaves"):
+                    head.loss(features, target, label_smoothing=0.2)
             mine = features[rows[rank]]
-            for threshold in (None, 0.05, 0.6):
-                for ours, theirs in zip(
-                    head.decode(mine, threshold, 0.5), whole.decode(mine, threshold, None, 0.5)
-                ):
-                    close(ours, theirs)
-            for level in (None, 1):
-                for ours, theirs in zip(head.topk(mine, 30, level), whole.topk(mine, 30, level)):
-                    close(ours, theirs)
+            allow = torch.rand(9, len(tax.classes)) < 0.6
+            for mask in None, (allow[rows[rank]], allow[0], None)[(rank + seed) % 3]:
+                compare_answers(head, whole, mine, mask)
     with pytest.raises(IndexError, match="target 99"):  # on every rank, though only one was given it
         head.loss(features[:1], torch.tensor([99 if rank else 0]))
 
 
-def compare_loss(head, whole, features, target, rows, rank):
-    options = {"node_weight": torch.linspace(0.5, 2, len(whole.taxonomy))}
+def compare_answers(head, whole, features, allow):
+    for threshold in (None, 0.05, 0.6):
+        answers = (layer.decode(features, threshold, temperature=0.5, allow=allow) for layer in (head, whole))
+        for ours, theirs in zip(*answers):
+            close(ours, theirs)
+    for level in (None, 1):
+        for ours, theirs in zip(*(layer.topk(features, 30, level, allow=allow) for layer in (head, whole))):
+            close(ours, theirs)
+
+
+def compare_loss(head, whole, features, target, rows, rank, smoothing):
+    head.zero_grad()
+    options = {"node_weight": torch.linspace(0.5, 2, len(whole.taxonomy)), "label_smoothing": smoothing}
+    if smoothing:  # a removed class would make every loss infinite
+        options["node_weight"] *= marginals(whole(features[:1]), whole.taxonomy, whole.kind)[0] > 0
     expected = [whole.loss(features[part], target[part], **options) for part in rows]
     grad_features, *gradients = torch.autograd.grad(sum(expected), [features, *whole.parameters()])
     mine = features.detach()[rows[rank]].requires_grad_()

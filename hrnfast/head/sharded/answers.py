@@ -35,14 +35,19 @@ def _conditional_ends(scores: Tensor, shard: Shard) -> Tensor:
     return logs.where(totals[:, :-1] == -math.inf, -math.inf)
 
 
-def beliefs(scores: Tensor, shard: Shard, kind: str) -> Beliefs:
-    """From the local tree's scores; for `"flat"` those of nodes without a column are -inf."""
+def beliefs(scores: Tensor, shard: Shard, kind: str, may_end: Tensor | None) -> Beliefs:
+    """From the local tree's scores; for `"flat"` those of nodes without a column are -inf.
+
+    `may_end` [B, the run] conditions on a mask.
+    """
     sound = (scores < math.inf).all(1, keepdim=True)
     if kind == "conditional":
         ends = _conditional_ends(scores, shard)
     else:
         ends = path_sum(scores, shard.plan) if kind == "hrn" else scores
     ends[:, : shard.height] = -math.inf
+    if may_end is not None:
+        ends[:, shard.height :].masked_fill_(~may_end, -math.inf)
     total = shard.wire.stack(ends.logsumexp(1, keepdim=True).where(sound, math.nan)).logsumexp(0)
     if kind == "hrn":
         total = torch.logaddexp(total, total.new_zeros(()))

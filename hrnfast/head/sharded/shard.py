@@ -28,6 +28,7 @@ class Shard:
             )
         self.rows = runs[wire.rank]
         cuts = [0, *(int(enter[run[0]]) for run in runs[1:]), size]
+        self.lengths = np.diff(cuts).tolist()  # of every rank's run
         self.start, self.stop = cuts[wire.rank : wire.rank + 2]
         above = layout.paths(layout.parents[at[cuts[:-1]]])
         spines = [enter[nodes[nodes >= 0]] for nodes in above]  # as positions, from the top
@@ -59,10 +60,10 @@ class Shard:
         if kind == "hrn":
             keys = positions[:-1].masked_fill(local < self.height, -1)
             tiles = cut(local, parents, leave, layout.plan.depth)
-            self.columns = Columns(local, keys, tiles, self.plan, self.height)
+            self.columns = Columns(local, keys, self.rows, tiles, self.plan, self.height)
         else:
             keys, order = layout.keys(kind, self.rows).sort()
-            self.columns = Columns(order, keys)
+            self.columns = Columns(order, keys, self.rows, crown=torch.cat([at[crown[:-1]], root]))
 
     def local(self, positions: Tensor) -> Tensor:
         """The local ids of depth-first positions in the run, and -1 for others."""

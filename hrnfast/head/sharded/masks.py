@@ -1,0 +1,44 @@
+"""`allow` masks, of which each rank is sent the part that concerns its run."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hrnfast.head.layout import CLASSES, Layout, inverse
+from hrnfast.head.schedule import row_chunks
+from hrnfast.head.sharded.shard import Shard
+from hrnfast.ops import subtree_sum
+
+
+class Masks(NamedTuple):
+    may_end: Tensor  # bool [all ranks' masks, the run]
+    mask_of: Tensor  # [all ranks' rows]
+
+    @classmethod
+    def exchange(
+        cls, allow: Tensor | None, given: list[int], rows: list[int], shard: Shard, layout: Layout
+    ) -> "Masks":
+        """Rank q has `rows[q]` rows and `given[q]` masks: one, one a row, or -1 for none."""
+        runs = [run.flatten() for run in _may_end(allow, layout).byte().split(shard.lengths, 1)]
+        counts, length = [abs(count) for count in given], shard.lengths[shard.wire.rank]
+        sizes = [len(run) for run in runs], [count * length for count in counts]
+        may_end = shard.wire.exchange(torch.cat(runs), *sizes).view(-1, length).bool()
+        numbers = torch.arange(len(may_end), device=may_end.device).split(counts)
+        return cls(may_end, torch.cat([own.expand(count) for own, count in zip(numbers, rows)]))
+
+    def of(self, rows: slice) -> Tensor:
+        return self.may_end[self.mask_of[rows]]
+
+
+def _may_end(allow: Tensor | None, layout: Layout) -> Tensor:
+    """bool [masks, N], depth-first: an allowed class, or no class but above an allowed one."""
+    plan = layout.plan
+    if allow is None:
+        return torch.ones(1, plan.size, dtype=torch.bool, device=plan.device)
+    allow, is_class, parts = torch.atleast_2d(allow), layout.answers(CLASSES) % 2 == 1, []
+    for run in row_chunks(len(allow), plan.size, copies=3):
+        own = torch.zeros(len(allow[run]), plan.size, device=plan.device)
+        own.index_add_(1, plan.classes, allow[run].float())
+        parts.append(own.where(is_class, subtree_sum(own, plan)) > 0)
+    return torch.cat(parts)[:, inverse(layout.enter)]

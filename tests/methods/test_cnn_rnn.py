@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy
-from hrnfast.models.methods import CNNRNN
+from hrnfast.models.methods import CNNRNN, beam
 from hrnfast.models.methods.beam import beam_search
 from tests.methods import direct
 
@@ -50,6 +50,8 @@ def test_a_wide_beam_equals_exhaustive_search(closed, gates, keep, shortest, dev
     padded = torch.tensor([[*path, *[-1] * (4 - len(path))] for path in paths], device=device)
     assert torch.equal(found.labels, padded[best])
     assert len(best.unique()) > 2
+    alone = [model.search(row, keep, shortest) for row in features[:8].split(1)]
+    torch.testing.assert_close([torch.cat(field) for field in zip(*alone)], [field[:8] for field in found])
 
 
 @pytest.mark.parametrize("width", [1, 2, 5])
@@ -60,15 +62,17 @@ def test_a_narrow_beam_equals_one_that_shares_nothing(width):
     found = beam_search(rnn, images, width, 1, 0, 6)
     assert torch.equal(found.labels[:, 0], labels)
     torch.testing.assert_close(found.log_prob[:, 0], log_prob)
+    alone = [beam_search(rnn, row, width, 1, 0, 6).labels[:, 0] for row in images.split(1)]
+    assert torch.equal(torch.cat(alone), labels)
 
 
-def test_the_search_stops_once_no_live_path_can_win():
-    model, steps = sharp_model(closed=False), []
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_search_stops_once_no_live_path_can_win(rows, monkeypatch):
+    model = sharp_model(closed=False)
     model.rnn.embedding[-1] = 10
-    model.rnn.recurrent.register_forward_hook(lambda *_: steps.append(1))
+    monkeypatch.setattr(beam, "_extend", None)
     model.project[1].bias += 10
-    assert model.search(torch.zeros(3, 6).double()).labels.eq(-1).all()
-    assert not steps
+    assert model.search(torch.zeros(rows, 6).double()).labels.eq(-1).all()
 
 
 def test_labels_are_learnt_by_falling_frequency_with_parents_first():

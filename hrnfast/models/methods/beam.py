@@ -1,15 +1,13 @@
 """Beam search over label sequences for a whole batch of images."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from hrnfast.models.methods.label_rnn import LabelRNN
+from hrnfast.head.products import linear
+from hrnfast.models.methods.label_rnn import LabelRNN
 
 
 class Paths(NamedTuple):
@@ -17,6 +15,27 @@ class Paths(NamedTuple):
 
     labels: Tensor  # [B, keep, longest], in the order emitted, padded with -1
     log_prob: Tensor  # [B, keep]; -inf where the search found fewer
+
+
+class _Rules(NamedTuple):
+    shortest: int
+    longest: int
+    parents: Tensor | None
+
+    def next_logs(self, logits: Tensor, emitted: Tensor) -> Tensor:
+        """Log probabilities [R, N + 1] of the label after `emitted` [R, step]; -inf where it may not come."""
+        step, end = emitted.shape[1], logits.shape[1] - 1
+        logs = logits.scatter_(1, emitted, -math.inf).log_softmax(1)
+        if step == self.longest:
+            logs[:, :end] = -math.inf
+        elif self.parents is not None:
+            # Parent -1 reads the last column, which is always open.
+            opened = torch.zeros_like(logs, dtype=torch.bool).scatter_(1, emitted, True)
+            opened[:, end] = True
+            logs[:, :end].masked_fill_(~opened[:, self.parents], -math.inf)
+        if step < self.shortest:
+            logs[:, end] = -math.inf
+        return logs
 
 
 @torch.no_grad()
@@ -38,7 +57,33 @@ def beam_search(
     The recurrence never sees the image, so on a CPU it runs once for each distinct prefix in the batch, and
     its product with the state once for all the extensions of a prefix.
     """
-    batch, end, device = len(images), rnn.end, images.device
+    search = _search_one if images.is_cpu and len(images) == 1 else _search_many
+    return search(rnn, images, width, keep, _Rules(shortest, longest, parents))
+
+
+def _search_one(rnn: LabelRNN, image: Tensor, width: int, keep: int, rules: _Rules) -> Paths:
+    """Lists keep the books of a few paths faster than the thirty tensor calls of a batch's step."""
+    live: list[list[int]] = [[]]
+    found: list[tuple[float, list[int]]] = [(-math.inf, [])] * keep
+    log_prob, (state, context) = image.new_zeros(1, 1), rnn.start()
+    while True:
+        logs = rules.next_logs(rnn.logits(context, image), torch.tensor(live, dtype=torch.int64))
+        best, picks = logs.add_(log_prob).view(-1).topk(min(width, logs.numel()))
+        steps = [(value, *divmod(pick, rnn.end + 1)) for value, pick in zip(best.tolist(), picks.tolist())]
+        found += [(value, live[row]) for value, row, label in steps if label == rnn.end]
+        found = sorted(found, key=lambda candidate: -candidate[0])[:keep]
+        steps = [step for step in steps if step[2] != rnn.end and step[0] > found[-1][0]]
+        if not steps:
+            labels = [[*path, *[-1] * (rules.longest - len(path))] for _, path in found]
+            values = [value for value, _ in found]
+            return Paths(torch.tensor([labels], dtype=torch.int64), image.new_tensor([values]))
+        live, log_prob = [[*live[row], label] for _, row, label in steps], image.new_tensor(steps)[:, :1]
+        row, label = torch.tensor([step[1:] for step in steps]).unbind(1)
+        state, context = _extend(rnn, state, row, label)
+
+
+def _search_many(rnn: LabelRNN, images: Tensor, width: int, keep: int, rules: _Rules) -> Paths:
+    batch, end, device, longest = len(images), rnn.end, images.device, rules.longest
     fan = min(width, end + 1)
     found = Paths(
         torch.full((batch, keep, longest), -1, device=device), images.new_full((batch, keep), -math.inf)
@@ -50,19 +95,7 @@ def beam_search(
     state, context = rnn.start()
 
     for step in range(longest + 1):
-        logs = (
-            rnn.logits(context[prefix], images[image]).scatter_(1, labels[:, :step], -math.inf).log_softmax(1)
-        )
-        if step == longest:
-            logs[:, :end] = -math.inf
-        elif parents is not None:
-            # Parent -1 reads the last column, which is always open.
-            opened = torch.zeros_like(logs, dtype=torch.bool).scatter_(1, labels[:, :step], True)
-            opened[:, end] = True
-            logs[:, :end].masked_fill_(~opened[:, parents], -math.inf)
-        if step < shortest:
-            logs[:, end] = -math.inf
-
+        logs = rules.next_logs(rnn.logits(context[prefix], images[image]), labels[:, :step])
         gains, extensions = logs.topk(fan, sorted=False)
         table = images.new_full((batch, width, fan), -math.inf)
         table[image, place] = log_prob[:, None] + gains
@@ -83,15 +116,20 @@ def beam_search(
         labels[:, step] = label
         prefix = prefix[source]
         if images.is_cpu:
-            distinct, extended = (prefix * end + label).unique(return_inverse=True)
+            distinct, prefix = (prefix * end + label).unique(return_inverse=True)
             stems, stem_of = (distinct // end).unique_consecutive(return_inverse=True)
-            state = state[stems]
-            state, context = rnn.advance(state[stem_of], rnn.recurrent(state)[stem_of], distinct % end)
-            prefix = extended
+            state, context = _extend(rnn, state[stems], stem_of, distinct % end)
         else:  # a GPU would spend longer waiting for `unique` than computing the repeats
             state, context = rnn.advance(state[prefix], rnn.recurrent(state)[prefix], label)
             prefix = torch.arange(len(label), device=device)
     return found
+
+
+def _extend(rnn: LabelRNN, states: Tensor, stem: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    """`LabelRNN.advance` from `states[stem]`, with products that suit a few rows on a CPU."""
+    drive = linear(rnn.embedding.index_select(0, label), rnn.input.weight, rnn.input.bias)
+    drive += linear(states, rnn.recurrent.weight).index_select(0, stem)
+    return rnn.cell(states.index_select(0, stem), drive)
 
 
 def _merge(old: Paths, new: Paths) -> Paths:

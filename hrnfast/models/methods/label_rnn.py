@@ -26,18 +26,18 @@ class LabelRNN(nn.Module):
         self.input = nn.Linear(embedding, 4 * hidden)
         self.project = nn.Sequential(nn.Dropout(dropout), nn.Linear(hidden, embedding, bias=False))
 
-    def _cell(self, state: Tensor | float, drive: Tensor) -> tuple[Tensor, Tensor]:
+    def cell(self, state: Tensor | float, drive: Tensor) -> tuple[Tensor, Tensor]:
         g, i, f, o = drive.chunk(4, -1)
         state = self.gate(f) * state + self.gate(i) * g.relu()
         return state, self.project(self.gate(o) * state)
 
     def start(self, rows: int = 1) -> tuple[Tensor, Tensor]:
         """The state r and the context P (o r) before any label."""
-        return self._cell(0.0, self.input(self.first).expand(rows, -1))
+        return self.cell(0.0, self.input(self.first).expand(rows, -1))
 
     def advance(self, state: Tensor, recurrent: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         """The same after `label`, given `recurrent = self.recurrent(state)`, which paths may share."""
-        return self._cell(state, recurrent + self.input(self.embedding[label]))
+        return self.cell(state, recurrent + self.input(self.embedding[label]))
 
     def contexts(self, labels: Tensor) -> Tensor:
         """[B, T + 1, E]: the context before each of `labels` [B, T], and after the last."""

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from hrnfast.cli.taxonomy import Format, MultipleParents, Parent, Ranks, reading
+
 
 def compare(
     labels: Annotated[Path, Argument(help="A label file, or a folder of class folders.")],
@@ -36,10 +38,21 @@ def compare(
     device: Annotated[str | None, Option(show_default="a GPU if there is one")] = None,
     progress: Annotated[bool, Option(help="Show progress bars.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
+    ranks: Ranks = None,
+    format: Format = None,
+    parent: Parent = None,
+    multiple_parents: MultipleParents = None,
 ) -> None:
     """Train several methods and a flat baseline on the same frozen features, and print one table."""
     settings = dict(locals())
     del settings["as_json"]
+    hints = [settings.pop(name) for name in ("format", "ranks", "parent", "multiple_parents")]
+    if taxonomy is not None:
+        settings["taxonomy"] = reading(taxonomy, *hints).taxonomy
+    elif any(hints):
+        raise ValueError(
+            "--ranks, --format, --parent and --multiple-parents describe --taxonomy: give that too"
+        )
     names = [name.strip() for listed in models or [] for name in listed.split(",")]
     settings.update(models=names, pretrained=settings.pop("weights") or pretrained)
 

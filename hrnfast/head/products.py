@@ -18,7 +18,10 @@ FEW_ROWS = 8
 
 
 def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    """Whether tensors are watched, by a compiler, an exporter or ``torch.func``."""
+    return (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _is_float32(*operands: Tensor) -> bool:

@@ -277,6 +277,12 @@ def test_a_second_derivative_is_refused(kind, by_rows, request):
         torch.autograd.grad(head.loss(features, target), features, create_graph=True)
 
 
+def test_torch_func_gets_the_unfused_loss():
+    head, features, target = random_head(random_tree(2, 30, for_loss=True), "hrn", 3)
+    (expected,) = torch.autograd.grad(head.loss(features, target), features)
+    assert_near(torch.func.grad(head.loss)(features, target), expected, 1e-10)
+
+
 def test_conditional_smoothing_reads_the_weight_once_each_way(monkeypatch, small_blocks):
     monkeypatch.setattr("hrnfast.head.fused.chunked_loss", None)  # which reads it for every few rows
     tax = Taxonomy.from_parents([5, 5, 6, 6, 7, 7, -1, -1]).with_classes([0, 1, 4, 6])

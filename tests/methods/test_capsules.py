@@ -42,6 +42,20 @@ def test_native_routing_is_as_close_to_the_truth_as_float32_gets(monkeypatch, ba
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+def test_native_routing_has_a_second_derivative():
+    torch.manual_seed(0)
+    u, weight = torch.randn(3, 5, 8, requires_grad=True), (0.1 * torch.randn(5, 4, 16, 8)).requires_grad_()
+
+    def penalty_gradients(capsules):
+        (slope,) = torch.autograd.grad(capsules.sum(), u, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [u, weight])
+
+    ours = penalty_gradients(routing.route(u.mT, weight.permute(1, 2, 3, 0), [4], 3))
+    torch.testing.assert_close(
+        ours, penalty_gradients(direct.route_by_sums(u, [weight], 3)), atol=1e-4, rtol=1e-4
+    )
+
+
 def test_squash_keeps_the_direction_and_is_smooth_at_zero():
     torch.testing.assert_close(routing.squash(torch.tensor([3.0, 4.0])), torch.tensor([0.6, 0.8]) * 25 / 26)
     zero = torch.zeros(2, requires_grad=True)

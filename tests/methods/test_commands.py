@@ -138,6 +138,18 @@ def test_compare_judges_the_test_split_and_never_trains_on_it(succeed, tmp_path)
     assert {(row["count"], row["accuracy"]["leaf"]) for row in results.values()} == {(40, 0)}
 
 
+def test_compare_takes_the_options_for_an_ambiguous_taxonomy(command, folder, tmp_path):
+    tree = write_rows(tmp_path / "tree.csv", [("a", "b"), *(reversed(path) for path in COLOURS)])
+    np.save(tmp_path / "features.npy", np.tile(np.eye(4), (12, 1)))
+    labels = write_rows(
+        tmp_path / "labels.csv", [("path", "label"), *((f"{k}.jpg", [*COLOURS][k % 4][1]) for k in range(48))]
+    )
+    quick = "compare", labels, "--features", tmp_path / "features.npy", "--model", "flat", "--epochs", 1
+    result = command(*quick, "--taxonomy", tree, "--ranks", "b,a", "--json")
+    assert list(json.loads(result.out)["flat"]["accuracy"]) == ["b", "a"]
+    assert "describe --taxonomy" in command(*quick, "--format", "ranks").err
+
+
 def test_compare_refuses_what_it_cannot_compare(folder):
     with pytest.raises(ValueError, match="reads pixels"):
         compare(folder / "one.csv", ["b-cnn"])

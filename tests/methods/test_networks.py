@@ -6,11 +6,13 @@ import torch
 from hrnfast import Taxonomy, carry, marginals
 from hrnfast.metrics.membership import membership
 from hrnfast.models import method_class
-from hrnfast.models.methods import METHODS, c_hmcnn
+from hrnfast.models.methods import METHODS, per_node
 from hrnfast.models.methods.b_cnn import level_weights
 from hrnfast.models.methods.c_hmcnn import max_constraint_loss
 from hrnfast.models.methods.levels import Levels
 from hrnfast.models.methods.per_node import Impute
+from hrnfast.training.options import Options
+from hrnfast.training.recipes import schedule_for
 from tests.methods import direct
 
 # 8 > 6 > (0, 1), 8 > 2, 9 > 7 > (3, 4), and 5 on its own: leaves at every depth.
@@ -51,7 +53,7 @@ def test_level_losses_stop_at_a_coarse_label_and_go_on_below_a_leaf():
 @pytest.mark.parametrize("complete", [False, True])
 @pytest.mark.parametrize("many", [0, math.inf])
 def test_max_constraint_loss_equals_its_formula(monkeypatch, many, complete, device):
-    monkeypatch.setattr(c_hmcnn, "MANY_SCORES", many)
+    monkeypatch.setattr(per_node, "MANY_SCORES", many)
     torch.manual_seed(0)
     logits = (3 * torch.randn(50, 10)).double().requires_grad_()
     target = torch.randint(-1, 10, (50, 3))
@@ -70,7 +72,7 @@ def test_max_constraint_loss_equals_its_formula(monkeypatch, many, complete, dev
 
 @pytest.mark.parametrize("many", [0, math.inf])
 def test_max_constraint_loss_survives_saturation(monkeypatch, many):
-    monkeypatch.setattr(c_hmcnn, "MANY_SCORES", many)
+    monkeypatch.setattr(per_node, "MANY_SCORES", many)
     logits = torch.tensor([[-500.0, 500.0]], requires_grad=True)
     loss = max_constraint_loss(logits, torch.tensor([0]), Taxonomy.from_parents([-1, -1]))
     assert loss == 500
@@ -128,12 +130,24 @@ def test_a_label_set_drops_nodes_whose_parent_was_not_predicted(monkeypatch):
     assert nodes_of(model.label_set(inputs)[0]) == [[0, 2, 6, 8]]
 
 
-def test_hmcn_penalises_a_child_above_its_parent(monkeypatch):
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_small_data_set_gets_enough_steps(name, frozen):
+    """Fine-tuned for 40 steps on 126 COCO images, C-HMCNN answered "person" and nothing else."""
+    schedule = schedule_for(small(name)[0], Options(), 126, frozen, 1)
+    assert schedule.epochs * (126 // schedule.batch_size) >= 500
+
+
+@pytest.mark.parametrize("many", [0, math.inf])
+def test_hmcn_penalises_a_child_above_its_parent(monkeypatch, many):
+    monkeypatch.setattr(per_node, "MANY_SCORES", many)
     model, inputs = small("hmcn", Taxonomy.from_parents([2, 2, -1]))
     p = torch.tensor([0.9, 0.2, 0.4])
     monkeypatch.setattr(model, "both_logits", lambda _: p.logit().expand(2, 1, 3))
     expected = (-2 * math.log(0.9 * 0.8 * 0.4) + 0.1 * 0.5**2) / 3
     assert model.loss(inputs, torch.tensor([0])).item() == pytest.approx(expected)
+    coarse = (-2 * math.log(0.4) + 0.1 * 0.5**2) / 3
+    assert model.loss(inputs, torch.tensor([2])).item() == pytest.approx(coarse)
 
 
 def test_changs_coarse_levels_train_their_own_part_only():

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Schedule
 from hrnfast.models.methods.convolutions import Blocks
 from hrnfast.models.methods.levels import Levels
-from hrnfast.models.methods.per_node import PerNode
+from hrnfast.models.methods.per_node import ADAM, PerNode
 from hrnfast.taxonomy.tree import Taxonomy
 
 THREE_LEVELS = [(0.98, 0.01, 0.01), (0.1, 0.8, 0.1), (0.1, 0.2, 0.7), (0.0, 0.0, 1.0)]
@@ -83,4 +84,4 @@ class BCNN(PerNode):
 
     def schedule(self, frozen: bool) -> Schedule:
         sgd = partial(torch.optim.SGD, momentum=0.9, nesterov=True, fused=True)
-        return Schedule(epochs=60, batch_size=128, lr=3e-3, optimizer=sgd, decay=_decay, flip=False)
+        return replace(ADAM, epochs=60, batch_size=128, lr=3e-3, optimizer=sgd, decay=_decay, flip=False)

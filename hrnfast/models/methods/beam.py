@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hrnfast.head.products import linear
@@ -29,10 +30,9 @@ class _Rules(NamedTuple):
         if step == self.longest:
             logs[:, :end] = -math.inf
         elif self.parents is not None:
-            # Parent -1 reads the last column, which is always open.
-            opened = torch.zeros_like(logs, dtype=torch.bool).scatter_(1, emitted, True)
-            opened[:, end] = True
-            logs[:, :end].masked_fill_(~opened[:, self.parents], -math.inf)
+            # Column 0 stands for parent -1, and is always open.
+            opened = torch.zeros_like(logs, dtype=torch.bool).scatter_(1, F.pad(emitted + 1, (1, 0)), True)
+            logs[:, :end].masked_fill_(~opened.index_select(1, self.parents + 1), -math.inf)
         if step < self.shortest:
             logs[:, end] = -math.inf
         return logs

@@ -1,8 +1,8 @@
 """C-HMCNN (Giunchiglia and Lukasiewicz 2020), from the paper's formulas."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import lineages, rows_of
-from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes
+from hrnfast.models.methods.per_node import ADAM, LabelSets, check_sizes, is_memory_bound, softplus_sum
 from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy
-
-MANY_SCORES = 1 << 15
 
 
 def max_constraint_loss(logits: Tensor, target: Tensor, taxonomy: Taxonomy, complete: bool = False) -> Tensor:
@@ -29,8 +27,8 @@ def max_constraint_loss(logits: Tensor, target: Tensor, taxonomy: Taxonomy, comp
     member, settled = membership(target, taxonomy, complete)
     # An absent node has no present descendant, so one pass over the raw logits serves all of those.
     highest = subtree_max(logits, taxonomy.plan)
-    if logits.is_cpu and logits.numel() >= MANY_SCORES:  # memory traffic counts here, and calls elsewhere
-        absent = _SoftplusSum.apply(highest.where(settled & ~member, -math.inf))
+    if is_memory_bound(logits):
+        absent = softplus_sum(highest.where(settled & ~member, -math.inf))
         total = absent + F.softplus(-_highest_present(logits, lineages(target, taxonomy))).sum()
     else:
         present = subtree_max(logits.where(member, -math.inf), taxonomy.plan)
@@ -45,20 +43,6 @@ def _highest_present(logits: Tensor, paths: Tensor) -> Tensor:
     slot = torch.searchsorted(nodes.sort(1).values, nodes)  # the same wherever paths meet
     empty = torch.full_like(along, math.inf)
     return empty.scatter_reduce(1, slot, along.where(nodes >= 0, math.inf), "amax", include_self=False)
-
-
-class _SoftplusSum(torch.autograd.Function):
-    """F.softplus(x).sum(), whose log1p and second exponential would take longer than the rest of the loss."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        work = x.abs()
-        return -work.sigmoid_().log_().sum() + torch.clamp_min(x, 0, out=work).sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].sigmoid() * grad
 
 
 class CHMCNN(LabelSets):
@@ -106,12 +90,4 @@ class CHMCNN(LabelSets):
         return rows_of("output", torch.arange(len(self.taxonomy)))
 
     def schedule(self, frozen: bool) -> Schedule:
-        adam = partial(torch.optim.Adam, weight_decay=1e-5, fused=True)
-        return Schedule(
-            epochs=40,
-            batch_size=64,
-            lr=3e-4,
-            optimizer=adam,
-            decay=lambda _: 1,
-            min_steps=FEWEST_STEPS * frozen,
-        )
+        return replace(ADAM, lr=3e-4, optimizer=partial(ADAM.optimizer, weight_decay=1e-5), decay=lambda _: 1)

@@ -1,9 +1,8 @@
 """CapsNet (Sabour, Frosst and Hinton 2017)."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
 from hrnfast.metrics.membership import membership
@@ -16,7 +15,7 @@ from hrnfast.models.methods.capsules import (
     margins,
     squared_error,
 )
-from hrnfast.models.methods.per_node import check_sizes, logit
+from hrnfast.models.methods.per_node import ADAM, check_sizes, logit
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -73,5 +72,4 @@ class CapsNet(Method):
         return [self.first]
 
     def schedule(self, frozen: bool) -> Schedule:
-        adam = partial(torch.optim.Adam, fused=True)
-        return Schedule(epochs=30, batch_size=128, lr=1e-3, optimizer=adam, shift=2, flip=False)
+        return replace(ADAM, epochs=30, batch_size=128, shift=2, flip=False)

@@ -1,5 +1,6 @@
 """The network of Chang et al. 2021, "Your 'Flamingo' is My 'Bird'"."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import Levels
-from hrnfast.models.methods.per_node import FEWEST_STEPS, PerNode, check_sizes
+from hrnfast.models.methods.per_node import ADAM, PerNode, check_sizes
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -40,11 +41,11 @@ class Chang(PerNode):
         return maps.amax((2, 3))
 
     def logits(self, features: Tensor) -> Tensor:
-        parts = self.body(features).split(self.part, 1)
-        # Grad-CAM must see all that a level reads.
-        borrowed = [part.detach() for part in parts] if self.training else parts
+        hidden = self.body(features)
+        borrowed = hidden.detach() if self.training else hidden  # Grad-CAM must see all that a level reads
+        levels = enumerate(zip(self.outputs, hidden.split(self.part, 1)), 1)
         return self.levels.join(
-            [output(torch.cat([parts[k], *borrowed[k + 1 :]], 1)) for k, output in enumerate(self.outputs)]
+            [output(torch.cat([own, borrowed[:, k * self.part :]], 1)) for k, (output, own) in levels]
         )
 
     def node_scores(self, features: Tensor) -> Tensor:
@@ -58,11 +59,4 @@ class Chang(PerNode):
 
     def schedule(self, frozen: bool) -> Schedule:
         sgd = partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4, fused=True)
-        return Schedule(
-            epochs=40 if frozen else 100,
-            batch_size=64,
-            lr=0.1,
-            optimizer=sgd,
-            shift=4,
-            min_steps=FEWEST_STEPS * frozen,
-        )
+        return replace(ADAM, epochs=40 if frozen else 100, lr=0.1, optimizer=sgd, shift=4)

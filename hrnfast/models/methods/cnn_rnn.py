@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.beam import Paths, beam_search
 from hrnfast.models.methods.label_rnn import LabelRNN
 from hrnfast.models.methods.levels import lineages
-from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes, logit
+from hrnfast.models.methods.per_node import ADAM, LabelSets, check_sizes, logit
 from hrnfast.ops import subtree_max
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -79,7 +80,7 @@ class CNNRNN(LabelSets):
     def _places(self, chosen: Tensor) -> Tensor:
         """[B, T + 1]: where each row's `chosen` nodes stand in `order`, rising, then N for END."""
         end = self.rnn.end
-        places = torch.arange(end, device=chosen.device).where(chosen[:, self.order], end)
+        places = torch.arange(end, device=chosen.device).where(chosen.index_select(1, self.order), end)
         steps = max(chosen.sum(1).tolist(), default=0)
         return F.pad(places.topk(steps, largest=False).values, (0, 1), value=end)
 
@@ -121,16 +122,17 @@ class CNNRNN(LabelSets):
         sets, set_of = paths.labels.flatten(0, 1).sort(1).values.unique(dim=0, return_inverse=True)
         set_of, places = set_of.view_as(paths.log_prob), self._places(mask_of(sets, end))[:, :-1]
         contexts = self.rnn.contexts(order[places])
-        passed, every_place = (
-            F.pad(places, (1, 0), value=-1)[set_of],
-            torch.arange(end + 1, device=order.device),
-        )
-        chance = image.new_zeros(())
+        passed = F.pad(places, (1, 0), value=-1)[set_of]
+        # Backwards from END, a running sum holds all that may still come.
+        every_place = torch.arange(end, -1, -1, device=order.device)
+        candidates, chance = self.rnn.embedding[order[every_place]], image.new_zeros(())
         for step in range(contexts.shape[1]):
-            p = self.rnn.logits(contexts[set_of, step], image)[..., order].softmax(2)
-            still_to_come = p.flip(2).cumsum(2).flip(2).clamp_min(1e-15)
-            chance = torch.where(every_place > passed[..., step, None], p / still_to_come, chance)
-        return (paths.log_prob.softmax(1)[..., None] * chance).sum(1)[:, self.order.argsort()].clamp_max(1)
+            p = self.rnn.logits(contexts[set_of, step], image, candidates).softmax(2)
+            chance = torch.where(
+                every_place > passed[..., step, None], p / p.cumsum(2).clamp_min(1e-15), chance
+            )
+        chance = (paths.log_prob.softmax(1)[..., None] * chance).sum(1)
+        return chance.index_select(1, end - self.order.argsort()).clamp_max(1)
 
     def logits(self, features: Tensor) -> Tensor:
         return logit(self.label_set(features)[1])
@@ -142,5 +144,4 @@ class CNNRNN(LabelSets):
         return (rows[own] @ rows.T).scatter_(1, own[:, None], -math.inf).topk(min(count, len(rows) - 1))
 
     def schedule(self, frozen: bool) -> Schedule:
-        rmsprop = partial(torch.optim.RMSprop, alpha=0.9, weight_decay=1e-4)
-        return Schedule(epochs=40, batch_size=64, lr=1e-3, optimizer=rmsprop, min_steps=FEWEST_STEPS * frozen)
+        return replace(ADAM, optimizer=partial(torch.optim.RMSprop, alpha=0.9, weight_decay=1e-4))

@@ -1,7 +1,6 @@
 """HMC-LMLP (Cerri, Barros, de Carvalho and Jin 2016)."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import Levels
-from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes
+from hrnfast.models.methods.per_node import ADAM, LabelSets, check_sizes
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -58,10 +57,4 @@ class HMCLMLP(LabelSets):
         return (self.node_scores(features) - member.float()).square().where(settled, 0).sum(1).mean()
 
     def schedule(self, frozen: bool) -> Schedule:
-        return Schedule(
-            epochs=40,
-            batch_size=64,
-            lr=1e-3,
-            optimizer=partial(torch.optim.Adam, fused=True),
-            min_steps=FEWEST_STEPS * frozen,
-        )
+        return ADAM

@@ -1,21 +1,24 @@
 """HMCN-F (Wehrmann, Cerri and Barros 2018)."""
 
-from functools import partial
+import math
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hrnfast.metrics.membership import membership
 from hrnfast.models.method import Backbone, Schedule
 from hrnfast.models.methods.levels import Levels, rows_of
-from hrnfast.models.methods.per_node import FEWEST_STEPS, LabelSets, check_sizes, logit
+from hrnfast.models.methods.per_node import ADAM, LabelSets, check_sizes, logit, softplus_sum
 from hrnfast.taxonomy.tree import Taxonomy
 
 
+def _answer(local: Tensor, overall: Tensor) -> Tensor:
+    return (local.sigmoid() + overall.sigmoid()).div_(2)
+
+
 class HMCN(LabelSets):
-    """A global flow A_l = ReLU(W_l [A_{l-1}; x]) with a local output at each level and a global one at its
-    end.
+    """A global flow A_l = ReLU(W_l [A_{l-1}; x]) with a local output at each level, then a global one.
 
     The answer is the mean of the local and the global sigmoids. The loss is the binary cross-entropy of both,
     plus `violation` times the sum over edges of max(0, p_child - p_parent)^2.
@@ -54,36 +57,35 @@ class HMCN(LabelSets):
         )
         self.output = nn.Linear(hidden, len(taxonomy))
 
-    def both_logits(self, features: Tensor) -> Tensor:
-        """[2, B, N]: the local outputs, and the global one."""
+    def both_logits(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, N] twice: the local outputs, and the global one."""
         x = joined = self.standardise(features)
         levels = []
         for layer, local in zip(self.flow, self.local):
             activation = layer(joined)
             levels.append(local(activation))
             joined = torch.cat([activation, x], 1)
-        return torch.stack([self.levels.join(levels), self.output(activation)]).float()
+        return self.levels.join(levels).float(), self.output(activation).float()
 
     def logits(self, features: Tensor) -> Tensor:
-        return logit(self.both_logits(features).sigmoid().mean(0))
+        return logit(self.node_scores(features))
+
+    def node_scores(self, features: Tensor) -> Tensor:
+        return _answer(*self.both_logits(features))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         member, settled = membership(target, self.taxonomy, self.complete)
-        logits, parents = self.both_logits(features), self.taxonomy.parents
-        entropy = F.softplus(logits.where(~member, -logits)).sum(0).where(settled, 0)
-        p = logits.sigmoid().mean(0)
-        excess = (p - p.index_select(1, parents.clamp_min(0))).relu().where(parents >= 0, 0)
-        return (entropy + self.violation * excess.square()).mean()
+        (local, overall), parents = self.both_logits(features), self.taxonomy.parents
+        # Signs and offsets, because on a CPU arithmetic is several times faster than `where`.
+        sign, offset = 1 - 2.0 * member, torch.where(settled, 0, -math.inf)
+        entropy = softplus_sum(offset.addcmul(local, sign)) + softplus_sum(offset.addcmul(overall, sign))
+        p = _answer(local, overall)
+        above = parents.where(parents >= 0, torch.arange(len(parents), device=parents.device))
+        excess = (p - p.gather(1, above.expand_as(p))).relu_().square().sum()
+        return (entropy + self.violation * excess) / max(1, member.numel())
 
     def node_rows(self) -> dict[str, Tensor]:
         return self.levels.rows("local.{}.2") | rows_of("output", torch.arange(len(self.taxonomy)))
 
     def schedule(self, frozen: bool) -> Schedule:
-        return Schedule(
-            epochs=40,
-            batch_size=64,
-            lr=5e-3,
-            optimizer=partial(torch.optim.Adam, fused=True),
-            trunk_lr=0.02,
-            min_steps=FEWEST_STEPS * frozen,
-        )
+        return replace(ADAM, lr=5e-3, trunk_lr=0.02)

@@ -1,7 +1,10 @@
 """CNN-RNN's recurrence over labels, and the joint embedding that scores the next one."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from hrnfast.head.products import linear
 
 GATES = {"sigmoid": torch.sigmoid, "relu": torch.relu}
 
@@ -48,5 +51,8 @@ class LabelRNN(nn.Module):
             contexts.append(context)
         return torch.stack(contexts, 1)
 
-    def logits(self, context: Tensor, image: Tensor) -> Tensor:
-        return ((context + image).relu() @ self.embedding.T).to(self.embedding.dtype)
+    def logits(self, context: Tensor, image: Tensor, candidates: Tensor | None = None) -> Tensor:
+        """Of every label and END, or of those whose rows of the embedding are the `candidates`."""
+        joint, product = (context + image).relu(), F.linear if torch.is_grad_enabled() else linear
+        logits = product(joint.flatten(0, -2), self.embedding if candidates is None else candidates)
+        return logits.unflatten(0, joint.shape[:-1]).to(self.embedding.dtype)

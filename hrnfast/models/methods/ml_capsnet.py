@@ -1,7 +1,7 @@
 """ML-CapsNet (Noor, Robles-Kelly and Kusy 2022)."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from hrnfast.models.methods.capsules import (
 )
 from hrnfast.models.methods.convolutions import Blocks
 from hrnfast.models.methods.levels import Levels
-from hrnfast.models.methods.per_node import PerNode, logit
+from hrnfast.models.methods.per_node import ADAM, PerNode, logit
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -90,5 +90,4 @@ class MLCapsNet(PerNode):
         return [self.blocks[max(0, len(self.blocks) - 2)]]  # the last block's 2 x 2 map shows nothing
 
     def schedule(self, frozen: bool) -> Schedule:
-        adam = partial(torch.optim.Adam, fused=True)
-        return Schedule(epochs=100, batch_size=32, lr=1e-3, optimizer=adam, decay=_decay, shift=2, flip=False)
+        return replace(ADAM, epochs=100, batch_size=32, decay=_decay, shift=2, flip=False)

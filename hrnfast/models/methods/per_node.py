@@ -1,16 +1,22 @@
 """What the networks with one output for each node have in common."""
 
+from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hrnfast.models.blocks import Standardize
-from hrnfast.models.method import Backbone, Method
+from hrnfast.models.method import Backbone, Method, Schedule
 from hrnfast.ops import path_sum
 from hrnfast.taxonomy.tree import Taxonomy
 
 TINY = 1e-7
-FEWEST_STEPS = 500  # on cached features, where a few hundred samples would otherwise get too few
+MANY_SCORES = 1 << 15
+# The networks' schedules start from this. In 40 epochs of a hundred samples, a sigmoid for each node learns
+# only how common its label is: hence the fewest steps.
+ADAM = Schedule(40, 64, 1e-3, partial(torch.optim.Adam, fused=True), min_steps=500)
 
 
 class PerNode(Method):
@@ -43,6 +49,29 @@ def check_sizes(**sizes: object) -> None:
 def logit(probability: Tensor) -> Tensor:
     probability = probability.float().clamp(TINY, 1 - TINY)
     return (probability / (1 - probability)).log()
+
+
+def is_memory_bound(logits: Tensor) -> bool:
+    """Whether passes over the logits count for more than the number of calls."""
+    return logits.is_cpu and logits.numel() >= MANY_SCORES
+
+
+def softplus_sum(x: Tensor) -> Tensor:
+    return _SoftplusSum.apply(x) if is_memory_bound(x) else F.softplus(x).sum()
+
+
+class _SoftplusSum(torch.autograd.Function):
+    """F.softplus(x).sum(), whose log1p and second exponential would take longer than the rest of the loss."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        work = x.abs()
+        return -work.sigmoid_().log_().sum() + torch.clamp_min(x, 0, out=work).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].sigmoid() * grad
 
 
 class Impute(Standardize):

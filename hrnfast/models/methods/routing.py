@@ -5,14 +5,15 @@ v [J, B, E]. The inputs i lie along the last axis, so that elementwise steps run
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hrnfast import _extension
+from hrnfast.head.products import is_traced
 
 PRIMARY_WIDTH, CLASS_WIDTH = 8, 16  # the K and E for which csrc/routing.cpp is compiled
 VECTOR_BYTES = 64  # at most
@@ -62,7 +63,7 @@ def _contract(x: Tensor, u: Tensor, w: Tensor, agree: bool) -> Tensor:
 
 
 def _is_native(u: Tensor, w: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if is_traced():
         return False
     suits = w.dtype == torch.float32 and w.shape[1:3] == (CLASS_WIDTH, PRIMARY_WIDTH) and len(u) > 0
     return suits and u.is_cpu and w.is_cpu and _extension.optional() is not None
@@ -89,9 +90,10 @@ class _NativeContract(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, u, w = ctx.saved_tensors
+        if torch.is_grad_enabled():  # this pass will be differentiated itself
+            return *torch.func.vjp(partial(_contract, agree=ctx.agree), x, u, w)[1](grad), None
         dx, du, dw = torch.empty_like(x), torch.empty_like(u), torch.empty_like(w)
         # Either way, grad . output is that sum, with grad in the place of c or of v.
         grad = grad.contiguous()

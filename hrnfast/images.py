@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +13,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+from hrnfast.taxonomy.columns import IMAGE_SUFFIXES
+
+# Pillow reads no HEIC, but a phone's photos are to be reported rather than passed over.
+SUFFIXES = {*IMAGE_SUFFIXES, ".jfif", ".heic", ".heif"}
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")  # not EPS, which would run Ghostscript
 MOST_THREADS = 8
+UPRIGHT = {  # what undoes each Exif orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 File = str | os.PathLike[str]
 AnyFile = TypeVar("AnyFile", bound=File)
@@ -48,15 +61,27 @@ def read_image(path: File, at_least: int | None = None) -> Image.Image:
         with Image.open(os.fspath(path), formats=[name for name in FORMATS if name in Image.OPEN]) as image:
             if at_least:
                 image.draft(None, (at_least, at_least))
-            return _rgb(ImageOps.exif_transpose(image))
+            return _rgb(_upright(image))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UnreadableImage(
-            f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', None) or cause}"
-        ) from error
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, Image.UnidentifiedImageError):
+            cause = f"not an image in one of the formats {', '.join(FORMATS)}"
+        raise UnreadableImage(f"cannot read {os.fspath(path)}: {cause}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` would also write the tags anew, and fails on any that a camera mistyped."""
+    image.load()  # a TIFF turns itself here
+    try:
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, struct.error):  # the tags are damaged, not the picture
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        raise ValueError("its pixels are numbers with no fixed range: save it with 8 or 16 unsigned bits")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -67,14 +92,23 @@ def _rgb(image: Image.Image) -> Image.Image:
 def find_images(paths: Iterable[File]) -> Iterator[Path]:
     """The given files, and the images anywhere in the given folders, in name order and hidden ones aside."""
     for path in map(Path, paths):
-        if not path.is_dir():
-            yield path
-            continue
-        for folder, folders, files in os.walk(path):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for name in sorted(files):
-                if not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES:
-                    yield Path(folder, name)
+        yield from _images_in(path, set()) if path.is_dir() else [path]
+
+
+def _images_in(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """Links to folders are followed, unless they lead round in a circle."""
+    if (real := folder.resolve()) in above:
+        return
+    _, folders, files = next(os.walk(folder), (folder, [], None))
+    if files is None:  # it cannot be listed, and reading it will say why
+        yield folder
+        return
+    for name in sorted(files):
+        if not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES:
+            yield folder / name
+    for name in sorted(folders):
+        if not name.startswith("."):
+            yield from _images_in(folder / name, above | {real})
 
 
 @dataclass(frozen=True)

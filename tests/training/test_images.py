@@ -1,7 +1,9 @@
+import struct
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hrnfast.images import (
     LowResolution,
@@ -31,12 +33,40 @@ def test_colours_are_those_a_viewer_shows(tmp_path, image, name, shown):
     assert read_image(tmp_path / name).getpixel((4, 4)) == pytest.approx(shown, abs=2)
 
 
-def test_a_rotated_photo_is_turned_upright(tmp_path):
-    upright = Image.fromarray(np.random.default_rng(0).integers(0, 255, (6, 9, 3), np.uint8))
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
-    assert np.array_equal(read_image(tmp_path / "a.png"), upright)
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_rotated_photo_is_turned_upright(tmp_path, name, orientation):
+    stored = Image.fromarray(np.random.default_rng(0).integers(0, 255, (6, 9, 3), np.uint8))
+    stored.getexif()[0x0112] = orientation
+    stored.save(tmp_path / name, exif=stored.getexif())
+    assert np.array_equal(read_image(tmp_path / name), ImageOps.exif_transpose(stored))
+
+
+def test_faulty_tags_do_not_cost_the_photo(tmp_path):
+    on_its_side, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (on_its_side, resolution_as_text))
+    Image.new("RGB", (9, 6)).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))
+    Image.new("RGB", (9, 6)).save(tmp_path / "b.png", exif=b"Exif\0\0no tags here")
+    assert [read_image(tmp_path / name).size for name in ("a.jpg", "b.png")] == [(6, 9), (9, 6)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_of_no_fixed_range_are_refused(tmp_path, dtype):
+    Image.fromarray(np.ones((8, 8), dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(UnreadableImage, match="no fixed range"):
+        read_image(tmp_path / "a.tif")
+
+
+def test_no_photo_in_a_folder_is_passed_over(tmp_path):
+    for name in ("photos/a.HEIC", "photos/notes.txt", "elsewhere/b.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "photos/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "photos")
+    assert [*find_images([tmp_path / "photos"])] == [
+        tmp_path / "photos/a.HEIC",
+        tmp_path / "photos/linked/b.jpg",
+    ]
 
 
 def test_bad_files_are_reported_and_the_rest_keep_their_order(tmp_path):

@@ -40,7 +40,7 @@ def export(
         output,
         format=format,
         precision=precision,
-        images=images or (),
+        images=images,
         samples=samples,
         threshold=threshold,
         accuracy=accuracy,

@@ -37,7 +37,7 @@ def export_bundle(
     *,
     format: str = "onnx",
     precision: str = "float32",
-    images: Iterable[File] = (),
+    images: File | Iterable[File] | None = None,
     samples: int = 256,
     threshold: float | None = None,
     accuracy: float | None = None,
@@ -53,8 +53,8 @@ def export_bundle(
 
     Args:
         format: "tensorrt" adds an engine for batches of up to ``max_batch`` to the ONNX graph.
-        images: image files, folders or label files, of which up to ``samples`` are drawn. See `export_onnx`
-            for what they serve, and for ``precision``, ``top_k``, ``rank`` and ``allow``.
+        images: one or more image files, folders or label files, of which up to ``samples`` are drawn. See
+            `export_onnx` for what they serve, and for ``precision``, ``top_k``, ``rank`` and ``allow``.
         threshold, accuracy: where answers stop, as in `Method.decoder`.
         triton: add a model repository for Triton Inference Server.
         on_error: is told of each image that cannot be read. Without it, such an image is an error.
@@ -71,7 +71,7 @@ def export_bundle(
     model = run if isinstance(run, Method) else runs.load(run)
     preprocessing = model.preprocessing
     pipeline = Pipeline(with_decoder(model, threshold, accuracy), preprocessing, top_k, rank, allow)
-    pixels = _draw(list(images), samples, preprocessing, on_error)
+    pixels = _draw(images, samples, preprocessing, on_error) if images else None
     example = model_input(model) if pixels is None else pixels
     graph, manifest = checked_graph(pipeline, [example], precision, pixels, tensorrt=format == "tensorrt")
     files = {GRAPH: graph}
@@ -121,15 +121,13 @@ def _publish(staged: Path, output: Path) -> None:
 
 
 def _draw(
-    sources: list[File], count: int, preprocessing: Preprocessing | None, on_error: OnError | None
-) -> Tensor | None:
+    sources: File | Iterable[File], count: int, preprocessing: Preprocessing | None, on_error: OnError | None
+) -> Tensor:
     """Up to ``count`` of the images, the same ones each time."""
-    if not sources:
-        return None
     if preprocessing is None:
         raise ValueError("this run was trained on precomputed features, and reads no images")
     paths = list(image_files(sources))
     drawn = random.Random(0).sample(paths, min(count, len(paths)))
     for _, pixels in read_batches(drawn, preprocessing, count, on_error):
         return pixels.contiguous()
-    raise ValueError(f"found no readable image in {', '.join(map(str, sources))}")
+    raise ValueError("found no readable image among those given (--images)")

@@ -1,7 +1,9 @@
 """Holding an exported graph against PyTorch."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +11,13 @@ from torch import Tensor
 
 from hrnfast.decoding import Prediction
 from hrnfast.deploy.pipeline import Pipeline
-from hrnfast.deploy.session import SCORES, Session
+from hrnfast.deploy.session import SCORES, Session, expose
 from hrnfast.probabilities import marginals
 from hrnfast.taxonomy.relations import Relations
 from hrnfast.taxonomy.tree import Taxonomy
+
+if TYPE_CHECKING:  # it needs onnx, which is an extra
+    from hrnfast.deploy.graph import Graph
 
 BATCH_SIZES = (1, 3)
 ROUNDING = 2e-4  # of a probability, in a float32 decoder
@@ -24,7 +29,7 @@ class ExportMismatch(ValueError):
     """The graph does not compute what the module does."""
 
 
-def check(graph: bytes, pipeline: Pipeline, inputs: Sequence[Tensor], precision: str) -> Session:
+def check(graph: Graph, pipeline: Pipeline, inputs: Sequence[Tensor], precision: str) -> Session:
     """Run the graph on the first and the last rows of ``inputs``, and raise where it departs from PyTorch.
 
     Its scores are held against the network's, and its answers against the decoder's on those same scores.
@@ -33,7 +38,7 @@ def check(graph: bytes, pipeline: Pipeline, inputs: Sequence[Tensor], precision:
     few, many = BATCH_SIZES
     batches = [tensor[:few] for tensor in inputs], [tensor[-many:] for tensor in inputs]
     try:
-        session = Session(graph, inner=[] if pipeline.bare else [SCORES])
+        session = Session(expose(graph.serialized(), [] if pipeline.bare else [SCORES]))
         results = [session(*batch) for batch in batches]
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         if isinstance(error, ImportError):

@@ -1,7 +1,5 @@
 """One checked ONNX graph from input to coherent answer, with its manifest."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -101,23 +99,21 @@ def checked_graph(
 
     network = tracing.network_graph(pipeline, inputs, results)
     whole = tracing.with_answers(network, pipeline, results)
-    graph = whole.serialized()
-    exact, agreed = answers(check(graph, pipeline, inputs, "float32"), compared), None
+    exact, agreed = answers(check(whole, pipeline, inputs, "float32"), compared), None
 
     if precision != "float32":
-        del graph  # as large as the weights
         if precision == "int8":
             int8.to_int8(network, calibration, tensorrt)
         else:
             float16.to_float16(network)
         if compared:  # noise lies outside calibrated ranges, so real images take its place
             inputs[0] = torch.cat([compared[row % len(compared)][0] for row in range(len(inputs[0]))])
-        graph = tracing.with_answers(network, pipeline, results).serialized()
-        reduced = answers(check(graph, pipeline, inputs, precision), compared)
+        whole = tracing.with_answers(network, pipeline, results)
+        reduced = answers(check(whole, pipeline, inputs, precision), compared)
         agreed = agreement(reduced, exact, pipeline.decoder.taxonomy) if compared else None
 
     decoder = pipeline.decoder
-    return graph, {
+    return whole.serialized(), {
         "inputs": described(whole.inputs),
         "outputs": described(whole.outputs),
         "preprocessing": pipeline.preprocessing and asdict(pipeline.preprocessing),

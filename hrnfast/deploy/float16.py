@@ -23,7 +23,7 @@ def to_float16(graph: Graph) -> None:
     @cache
     def half(name: str) -> str:
         if name in graph.constants:
-            return graph.constant(graph.array(name).astype(np.float16))
+            return graph.constant(graph.constants[name].astype(np.float16))
         return name if not name or name in halves else graph.add("Cast", name, to=TensorProto.FLOAT16)
 
     @cache
@@ -31,7 +31,7 @@ def to_float16(graph: Graph) -> None:
         return graph.add("Cast", name, to=TensorProto.FLOAT) if name in halves else name
 
     def fits(name: str) -> bool:
-        return name not in graph.constants or bool(np.abs(graph.array(name)).max(initial=0) <= LARGEST)
+        return name not in graph.constants or bool(np.abs(graph.constants[name]).max(initial=0) <= LARGEST)
 
     for node in nodes:
         data = list(node.input[:1] if node.op_type in MOVES else node.input)

@@ -32,7 +32,8 @@ def streamlined(model: Method, dtype: torch.dtype) -> Method:
 
     The rest stays float32.
     """
-    twin = frozen_twin(model)
+    joined = (part for part in model.modules() if type(part).__name__ == "BatchNormAct2d")
+    twin = frozen_twin(model, {id(part): _norm_then_activation(part) for part in joined})
 
     def visit(owner: nn.Module) -> None:
         for name, part in owner.named_children():
@@ -44,6 +45,15 @@ def streamlined(model: Method, dtype: torch.dtype) -> Method:
 
     visit(twin)
     return twin
+
+
+def _norm_then_activation(joined: Any) -> nn.Module:
+    """Most of timm's families join the two in one layer, whose batch norm a tracer would not show."""
+    joined = copy.deepcopy(joined).requires_grad_(False)
+    norm = nn.BatchNorm2d(joined.num_features, joined.eps, track_running_stats=joined.track_running_stats)
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        setattr(norm, name, getattr(joined, name))
+    return nn.Sequential(norm, joined.act)
 
 
 class Body(nn.Module):

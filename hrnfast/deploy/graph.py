@@ -1,27 +1,29 @@
 """An ONNX graph as plain lists, to edit and to add to."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor
 
 OPSET, IR_VERSION = 18, 9  # old enough for TensorRT 10.0
 
 
 class Graph:
-    """``nodes`` are kept in the order of their use. Those that no output needs are left out on writing."""
+    """``nodes`` are kept in the order of their use. Those that no output needs are left out on writing.
 
-    def __init__(self, proto: GraphProto | None = None) -> None:
-        proto = proto or GraphProto()
-        self.inputs, self.outputs, self.nodes = list(proto.input), list(proto.output), list(proto.node)
-        self.constants = {tensor.name: tensor for tensor in proto.initializer}
+    ``constants`` are arrays, which can share the memory of a module's weights.
+    """
+
+    def __init__(
+        self, nodes: Iterable[NodeProto] = (), constants: dict[str, np.ndarray] | None = None
+    ) -> None:
+        self.nodes, self.constants = list(nodes), dict(constants or {})
+        self.inputs: list[ValueInfoProto] = []
+        self.outputs: list[ValueInfoProto] = []
         self.count = 0
-
-    def array(self, name: str) -> np.ndarray:
-        return numpy_helper.to_array(self.constants[name])
 
     def fresh(self, stem: str) -> str:
         self.count += 1
@@ -29,9 +31,10 @@ class Graph:
 
     def constant(self, array: Any) -> str:
         """Named by its content, so that a table is stored once however often it is used."""
-        tensor = numpy_helper.from_array(np.asarray(array))
-        tensor.name = hashlib.sha256(tensor.SerializeToString()).hexdigest()[:16]
-        return self.constants.setdefault(tensor.name, tensor).name
+        array = np.asarray(array)
+        name = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
+        self.constants.setdefault(name, array)
+        return name
 
     def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         """Append a node, and give its output's name."""
@@ -57,7 +60,9 @@ class Graph:
             ir_version=IR_VERSION,
             producer_name="hrnfast",
         )
-        model.graph.initializer.extend(tensor for name, tensor in self.constants.items() if name in wanted)
+        for name, array in self.constants.items():
+            if name in wanted:
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model.SerializeToString()
 
 

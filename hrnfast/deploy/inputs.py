@@ -1,5 +1,6 @@
 """What users point `predict` and `export` at."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from hrnfast.taxonomy import columns
 from hrnfast.taxonomy.table import blaming, read_rows
 
 
-def image_files(sources: Iterable[File]) -> Iterator[Path]:
+def image_files(sources: File | Iterable[File]) -> Iterator[Path]:
     """The given images, those in the given folders, and those in the `path` column of the given tables."""
-    for path in find_images(sources):
+    for path in find_images([sources] if isinstance(sources, str | os.PathLike) else sources):
         if path.suffix.lower() in (".csv", ".tsv"):
             yield from _listed(path)
         else:

@@ -15,7 +15,7 @@ from onnx import NodeProto
 from torch import Tensor
 
 from hrnfast.deploy.graph import Graph, attribute
-from hrnfast.deploy.session import Session
+from hrnfast.deploy.session import Session, expose
 
 SAMPLES = 2048  # values kept of each tensor and batch
 CLIPS = (1.0, 0.85, 0.7, 0.6, 0.5, 0.42, 0.35, 0.3)  # candidate shares of the observed range
@@ -102,18 +102,18 @@ def to_int8(graph: Graph, batches: Iterable[Sequence[Tensor]], tensorrt: bool) -
 def _is_layer(node: NodeProto, graph: Graph) -> bool:
     if node.op_type not in ("Conv", "MatMul") or not all(name in graph.constants for name in node.input[1:]):
         return False
-    shape = graph.constants[node.input[1]].dims
+    shape = graph.constants[node.input[1]].shape
     if node.op_type == "MatMul":
         return len(shape) == 2
     return len(shape) == 4 and shape[1] * attribute(node, "group", 1) > 3  # not the one that reads pixels
 
 
 def _observe(graph: Graph, batches: Iterable[Sequence[Tensor]], observed: dict[str, Observed]) -> None:
-    session, generator = Session(graph.serialized(), inner=observed), torch.Generator().manual_seed(0)
+    session, generator = Session(expose(graph.serialized(), observed)), torch.Generator().manual_seed(0)
     for batch in batches:
-        tensors = session(*batch)
-        for name, seen in observed.items():
-            seen.add(tensors[name], generator)
+        for name, values in session(*batch).items():  # freed before the next batch's are made
+            if name in observed:
+                observed[name].add(values, generator)
 
 
 def _round_tensor(name: str, scale: np.float32, zero: np.integer, graph: Graph, scale_first: bool) -> str:
@@ -128,9 +128,9 @@ def _round_weights(
     node: NodeProto, graph: Graph, seen: Observed, input_scale: np.float32, whole_bias: bool
 ) -> None:
     """Give the layer int8 weights with a scale for each output channel, and its corrected bias."""
-    weight, convolution = graph.array(node.input[1]), node.op_type == "Conv"
+    weight, convolution = graph.constants[node.input[1]], node.op_type == "Conv"
     rows = weight.reshape(len(weight), -1) if convolution else weight.T
-    bias = graph.array(node.input[2]) if len(node.input) > 2 else np.zeros(len(rows), np.float32)
+    bias = graph.constants[node.input[2]] if len(node.input) > 2 else np.zeros(len(rows), np.float32)
     # A channel that is nearly all bias needs a scale at which that bias still fits 32 bits.
     scale = np.maximum(np.abs(rows).max(1) / 127, np.abs(bias) / input_scale / 2**30).clip(min=1e-12)
     steps = np.rint(rows / scale[:, None])

@@ -5,13 +5,22 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hrnfast.runs import read_versioned
+from hrnfast.runs import DESCRIPTION, read_versioned
 from hrnfast.taxonomy.tree import Taxonomy
 
 VERSION = 1
 MANIFEST, GRAPH, ENGINE = "manifest.json", "model.onnx", "model.plan"
 TREE = ("ranks", "names", "display_names", "source_ids", "parents", "rank_of", "classes")
-FIELDS = ("fingerprint", "kind", "threshold", "calibration", "preprocessing", "inputs", "files", *TREE[:2])
+FIELDS = (
+    "fingerprint",
+    "kind",
+    "threshold",
+    "temperature",
+    "calibration",
+    "preprocessing",
+    "inputs",
+    "files",
+)
 
 Manifest = dict[str, Any]
 
@@ -40,11 +49,12 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 
 def is_bundle(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (MANIFEST, GRAPH, ENGINE))
+    parts = (folder / name for name in (MANIFEST, GRAPH, ENGINE))
+    return any(map(Path.exists, parts)) and not (folder / DESCRIPTION).exists()
 
 
 def read_manifest(bundle: Path) -> Manifest:
-    return read_versioned(_present(bundle / MANIFEST), VERSION, FIELDS)
+    return read_versioned(_present(bundle / MANIFEST), VERSION, (*FIELDS, *TREE[:2]))
 
 
 def read_verified(bundle: Path, name: str, manifest: Manifest) -> bytes:

@@ -10,7 +10,7 @@ from hrnfast.deploy.engine import Engine
 from hrnfast.deploy.fusing import streamlined
 from hrnfast.deploy.manifest import ENGINE, GRAPH, Manifest, read_verified
 from hrnfast.deploy.replay import Replay
-from hrnfast.deploy.session import SCORES, Session
+from hrnfast.deploy.session import SCORES, Session, expose
 from hrnfast.models.method import Method
 
 Network = Callable[[Tensor], Tensor]
@@ -46,7 +46,7 @@ def bundle_network(bundle: Path, manifest: Manifest, device: torch.device) -> Ne
     """The scores of the engine on a GPU, and of the ONNX graph on the CPU."""
     run: Engine | Session
     if device.type == "cpu":
-        run = Session(read_verified(bundle, GRAPH, manifest), inner=[SCORES])
+        run = Session(expose(read_verified(bundle, GRAPH, manifest), [SCORES]))
     elif "engine" in manifest:
         run = Engine(read_verified(bundle, ENGINE, manifest), device, manifest["engine"])
     else:

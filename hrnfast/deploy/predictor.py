@@ -1,7 +1,6 @@
 """Answers for images, from a run folder or a bundle alike."""
 
 import copy
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from hrnfast.models.method import Method
 
 # Pixels in a batch. On the CPU, more would only push a layer's maps out of the cache.
 BATCH_PIXELS = {"cpu": 8 * 160**2, "cuda": 64 * 448**2}
-MOST_ROWS = 256
+MOST_ROWS, MOST_SCORES = 256, 2**26
 
 
 class Predictor:
@@ -52,11 +51,7 @@ class Predictor:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        if (
-            not isinstance(source, Method)
-            and is_bundle(Path(source))
-            and not Path(source, runs.DESCRIPTION).exists()
-        ):
+        if not isinstance(source, Method) and is_bundle(Path(source)):
             self._open_bundle(Path(source), device, threshold, accuracy)
         else:
             self.device = _device(device, use_gpu=True)
@@ -67,8 +62,14 @@ class Predictor:
             self._scores, self._features = run_networks(self.model, self.device, half)
         self.decoder.to(self.device)
         self.kind, self.allow = self.decoder.kind, None if allow is None else allow.to(self.device)
-        fitting = BATCH_PIXELS.get(self.device.type, BATCH_PIXELS["cpu"]) // self._example.shape[-1] ** 2
-        self.batch_size = batch_size or (min(max(fitting, 1), MOST_ROWS) if self.preprocessing else MOST_ROWS)
+        self.batch_size = batch_size or self._fitting_rows()
+
+    def _fitting_rows(self) -> int:
+        rows = min(MOST_ROWS, MOST_SCORES // len(self.taxonomy))
+        if self.preprocessing:
+            pixels = BATCH_PIXELS.get(self.device.type, BATCH_PIXELS["cpu"])
+            rows = min(rows, pixels // self.preprocessing.size**2)
+        return max(rows, 1)
 
     def _open_bundle(
         self, bundle: Path, device: Any, threshold: float | None, accuracy: float | None
@@ -125,7 +126,6 @@ class Predictor:
         self, paths: File | Iterable[File], on_error: OnError | None = None
     ) -> Iterator[tuple[list[Path], Prediction]]:
         """(paths, their answers on the CPU) for any number of image files and folders, as in `batches`."""
-        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         for read, pixels in self.batches(image_files(paths), on_error):
             yield read, Prediction(*(field.cpu() for field in self(pixels)))
 

@@ -75,9 +75,8 @@ class Replay:
             size, *like.shape[1:], dtype=like.dtype, device=stream.device, memory_format=layout
         ).zero_()
         self.side.wait_stream(stream)
+        # Libraries choose kernels and allocate on first use, which cannot be recorded.
         with torch.cuda.stream(self.side):
-            self.function(
-                staged
-            )  # libraries choose kernels and allocate on first use, which cannot be recorded
+            self.function(staged)
         stream.wait_stream(self.side)
         return staged, *capture(lambda: self.function(staged), self.side, self.pool)

@@ -19,16 +19,15 @@ def expose(graph: bytes, names: Iterable[str]) -> bytes:
 
 
 class Session:
-    """``session(*inputs)`` gives the graph's outputs by name, and the ``inner`` tensors with them."""
+    """``session(*inputs)`` gives the graph's outputs by name."""
 
-    def __init__(self, graph: bytes, inner: Iterable[str] = ()) -> None:
+    def __init__(self, graph: bytes) -> None:
         runtime = require("onnxruntime", "export")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 3
         # Spinning between runs would take the cores from the threads that decode images.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        graph = expose(graph, inner)
         self.session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self.inputs = [tensor.name for tensor in self.session.get_inputs()]
         self.outputs = [tensor.name for tensor in self.session.get_outputs()]

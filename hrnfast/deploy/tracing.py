@@ -49,10 +49,13 @@ def network_graph(pipeline: Pipeline, inputs: Sequence[Tensor], results: Sequenc
             raise ValueError(f"PyTorch cannot export this module to ONNX: {cause}") from error
         assert program is not None
         _simplify(program.model)
-    graph = Graph(program.model_proto.graph)
+    # The weights stay out of the protobuf message, which would copy them.
+    stored: Any = program.model.graph.initializers
+    weights = {name: stored.pop(name).const_value.numpy() for name in list(stored)}
+    graph = Graph(program.model_proto.graph.node, weights)
     graph.inputs, graph.outputs = [*map(declared, names, inputs)], [*map(declared, outputs, results)]
-    for part in (*graph.nodes, *graph.constants.values()):
-        del part.metadata_props[:]  # stack traces, with the paths of this machine
+    for node in graph.nodes:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
     return graph
 
 

@@ -14,7 +14,7 @@ import torch
 from hrnfast import Predictor, runs
 from hrnfast.deploy import checking, export_bundle
 from hrnfast.models import method_class
-from tests.deploy.samples import TREE, assert_same, other_method, pixels
+from tests.deploy.samples import SIZE, TREE, assert_same, other_method, pixels
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -27,6 +27,30 @@ def test_the_graph_alone_answers_as_the_run_does(run, bundle):
     assert_same(session.run(None, {"images": images.numpy()}), expected)
     spatial = [node for node in onnx.load(bundle / "model.onnx").graph.node if node.op_type == "Conv"]
     assert all(len(node.input) == 3 for node in spatial)  # each has a bias: its batch norm is folded in
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "confidences"),
+    [
+        ({}, [-1, 6, 6, 11, 6], [0, 0.86, 0.9991, 0.6194, 0.9999]),
+        ({"accuracy": 0.95}, [-1, 6, 6, -1, 6], [0, 0.8175, 0.9969, 0, 0.9995]),
+    ],
+)
+def test_a_stored_bundle_of_version_1_answers_as_its_run_did(options, nodes, confidences):
+    """The folder was exported once from a tiny synthetic run, and is never to be written again."""
+    predictor = Predictor(Path(__file__).parent / "stored", **options)
+    colours = torch.tensor([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 255]]).byte()
+    answer = predictor(colours[:, :, None, None].expand(-1, -1, SIZE, SIZE))
+    assert_same(answer[:2], [torch.tensor(nodes), torch.tensor(confidences)], atol=2e-4)
+    assert predictor.taxonomy.path(6) == ("Mammalia", "Felidae", "leo")
+    assert (predictor.taxonomy.ranks, predictor.preprocessing.resize) == (TREE.ranks, SIZE + 4)
+
+
+def test_images_may_be_one_path(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(photos.parent)
+    model = other_method("chang")
+    manifest = export_bundle(model, tmp_path, precision="float16", images=photos.name, samples=3)
+    assert manifest["agreement"]["images"] == 3
 
 
 def test_example_needs_neither_hrnfast_nor_torch(bundle, photos):

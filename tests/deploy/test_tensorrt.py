@@ -13,7 +13,7 @@ from hrnfast import Decoder, Predictor, export_onnx
 from hrnfast.deploy import Engine, build_engine, engine, export_bundle, tracing
 from hrnfast.deploy.export import checked_graph, with_decoder
 from hrnfast.deploy.pipeline import Pipeline
-from hrnfast.deploy.session import Session
+from hrnfast.deploy.session import Session, expose
 from tests.deploy import stand_in
 from tests.deploy.samples import KINDS, TREE, assert_same, network, pixels
 
@@ -41,7 +41,7 @@ def test_an_engine_builds_from_a_graph_that_is_right(kind, precision):
     model, graph = exported(kind, precision)
     assert len(build_engine(graph, max_batch=16)) > 10_000
     images, allow = pixels(9, seed=5), TREE.mask(drop=["leo"]).expand(9, -1)
-    outputs = Session(graph, inner=["scores"])(images, allow)
+    outputs = Session(expose(graph, ["scores"]))(images, allow)
     expected = model(model.preprocessing.normalize(images))
     assert (outputs["scores"] - expected).norm() < SCORE_ERRORS[precision] * expected.norm()
     assert_same([*outputs.values()][:4], model.decoder(0.6)(outputs["scores"], allow))

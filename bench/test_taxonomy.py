@@ -150,15 +150,18 @@ def test_roll_up(race, order, rank, rows):
 
 
 @pytest.mark.parametrize(("file", "rows"), [("cub_13_38_200_hrn.csv", 30_000), ("inat21.csv", 3_000)])
-def test_decode_command_with_top(race, data, tmp_path, file, rows):
-    """Random logits. Both calls run in this process, so no import time hides the difference."""
-    tree, scores = data / "taxonomies" / file, tmp_path / "scores.npy"
-    np.save(scores, 3 * torch.randn(rows, len(Taxonomy.load(tree).classes)).numpy())
+def test_decode_command_options(race, data, tmp_path, file, rows):
+    """Random logits. All calls run in this process, so no import time hides the difference."""
+    tree, scores, allow = data / "taxonomies" / file, tmp_path / "scores.npy", tmp_path / "allow.txt"
+    taxonomy = Taxonomy.load(tree)
+    np.save(scores, 3 * torch.randn(rows, len(taxonomy.classes)).numpy())
+    allow.write_text(f"!{taxonomy.names[0]}\n")
 
-    def decode(top):
-        hrnfast.cli.decode.decode(scores, tree, top=top, output=tmp_path / "out.csv")
+    def decode(**options):
+        return lambda: hrnfast.cli.decode.decode(scores, tree, output=tmp_path / "out.csv", **options)
 
-    race(lambda: decode(5), {"without --top": lambda: decode(0)}, rounds=5)
+    options = {"top": 5, "rank": taxonomy.ranks[-2], "threshold": 0.9, "allow": allow}
+    race(decode(), {f"--{name}": decode(**{name: value}) for name, value in options.items()}, rounds=5)
 
 
 def test_decode_command_in_constant_memory(race, tmp_path):

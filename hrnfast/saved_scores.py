@@ -24,7 +24,7 @@ class SavedScores:
 
     def __init__(self, path: Path, probabilities: bool | None = None) -> None:
         self.path = path
-        self.rows, self.width = self._mapped().shape
+        self.rows, self.width = mapped(path).shape
         self._step = min(max(_BATCH_SCORES // self.width, 1), _BATCH_ROWS)
         first = self._read(0, self._step)
         first = first[~first.isnan().any(1)]
@@ -83,21 +83,19 @@ class SavedScores:
 
     def _read(self, start: int, count: int) -> Tensor:
         # Mapped afresh for each batch, because the pages of one long-lived map add up in resident memory.
-        rows = self._mapped()[start : start + count]
+        rows = mapped(self.path)[start : start + count]
         return torch.from_numpy(np.array(rows, np.float64 if rows.itemsize > 4 else np.float32, order="C"))
 
-    def _mapped(self) -> np.ndarray:
-        try:
-            array = np.lib.format.open_memmap(self.path, mode="r")
-        except ValueError as error:
-            raise ValueError(
-                f"{self.path} is not one array of numbers as numpy.save writes it: {error}"
-            ) from None
-        if array.dtype.kind not in "fiu" or array.ndim not in (1, 2) or not array.shape[-1]:
-            raise ValueError(
-                f"{self.path} must hold numbers in [rows, columns], not {array.dtype} {array.shape}"
-            )
-        return np.atleast_2d(array)
+
+def mapped(path: Path) -> np.ndarray:
+    """A .npy file of numbers as [rows, columns], still on the disk."""
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise ValueError(f"{path} is not one array of numbers as numpy.save writes it: {error}") from None
+    if array.dtype.kind not in "fiu" or array.ndim not in (1, 2) or not array.shape[-1]:
+        raise ValueError(f"{path} must hold numbers in [rows, columns], not {array.dtype} {array.shape}")
+    return np.atleast_2d(array)
 
 
 def _near(sums: Tensor, total: int) -> Tensor:

@@ -53,7 +53,7 @@ _LEVEL = re.compile(r"(level|category)\d+")
 # Too common as names to find a header by, but they confirm one.
 _PERHAPS_LEVEL = re.compile(r"top|mid|middle|low|bottom|leaf|kind|item|(l|lvl|cat|tier|rank)\d+")
 _ALIASES = {"specificepithet": "species", "speciesepithet": "species", "infraspecificepithet": "subspecies"}
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+IMAGE_SUFFIXES = _words(".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif .heic .heif")
 RANKS_OPTION = "name the rank columns, coarse to fine, with ranks=[...] (--ranks a,b,c)"
 
 

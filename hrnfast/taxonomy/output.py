@@ -1,6 +1,7 @@
 """Writing files: whole or not at all, and with text that a spreadsheet will not run."""
 
 import csv
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -51,9 +52,10 @@ def csv_writer(
     with ExitStack() as stack:
         stream = sys.stdout
         if path is not None:
-            stream = stack.enter_context(
-                stack.enter_context(replacing(path)).open("w", encoding="utf-8", newline="")
-            )
+            temporary = stack.enter_context(replacing(path))
+            stream = stack.enter_context(temporary.open("w", encoding="utf-8", newline=""))
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="surrogateescape")  # a file's name keeps the bytes that it has on disk
         tabs = path is not None and Path(path).suffix.lower() == ".tsv"
         writer = csv.writer(stream, delimiter="\t" if tabs else ",", lineterminator="\n")
 

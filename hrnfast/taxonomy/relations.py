@@ -53,6 +53,12 @@ class Relations:
 
     def lineages(self, nodes: Tensor) -> Tensor:
         """[..., D]: each node, its parent, and so on upward, then -1."""
+        if self.depth > 16 and self.size < 256 * self.depth:
+            # On a slender tree, squaring the parent table costs less than a call for each level.
+            upward, jump = nodes[..., None], self.parents
+            while (missing := self.depth - upward.shape[-1]) > 0:
+                upward, jump = torch.cat([upward, jump[upward[..., :missing]]], -1), jump[jump]
+            return upward
         steps = [nodes]
         for _ in range(self.depth - 1):
             steps.append(self.parents[steps[-1]])

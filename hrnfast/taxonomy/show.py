@@ -72,7 +72,7 @@ def draw(
         widths[level] = max(widths[level], 0.4 + 0.07 * len(texts[node]))
     if len(ends) > MOST_DRAWN or sum(widths) > 100:
         raise ValueError(
-            f"{len(ends):,} leaves in {len(widths)} levels are too many to draw: set a root or a depth"
+            f"too large to draw (leaves: {len(ends):,}, levels: {len(widths):,}): set a root or a depth"
         )
 
     y = {node: float(row) for row, node in enumerate(ends)}

@@ -8,6 +8,8 @@ import torch
 import hrnfast
 from hrnfast import Taxonomy
 from hrnfast.taxonomy import draft, forest, links, table
+from hrnfast.taxonomy.output import csv_writer
+from hrnfast.taxonomy.relations import Relations
 from tests.taxonomy.samples import paths_of, random_paths
 
 BIRDS = [("Aves", "Corvidae", "Pica"), ("Aves", "Corvidae", "Corvus"), ("Aves", "Paridae"), ("blank",)]
@@ -141,6 +143,20 @@ def test_mask_equals_a_test_of_each_path(seed):
     assert tax.mask(drop=drop).tolist() == [not path & drop for path in paths]
     assert tax.mask(tax.names[0]).tolist() == [tax.names[0] in path for path in paths]
     assert tax.mask(tax.path(0)).equal(tax.mask([0])) and not tax.mask([]).any()
+
+
+@pytest.mark.parametrize("depth", [3, 17, 32, 100])
+def test_lineages_equal_a_walk_up_from_each_node(depth):
+    tax = Taxonomy.from_parents([*range(-1, depth - 1), *range(-1, depth - 1)])
+    walks = [[], *(tax.lineage(node)[::-1] for node in range(len(tax)))]
+    found = Relations(tax).lineages(torch.arange(-1, len(tax))[None])
+    assert found.tolist() == [[walk + [-1] * (depth - len(walk)) for walk in walks]]
+
+
+def test_a_file_name_that_is_not_utf8_is_written_as_it_is(tmp_path):
+    with csv_writer(tmp_path / "out.csv", ["path"]) as write:
+        write([["caf\udce9.jpg"]])
+    assert (tmp_path / "out.csv").read_bytes() == b"path\ncaf\xe9.jpg\n"
 
 
 def test_it_is_immutable_and_survives_copying():

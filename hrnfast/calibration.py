@@ -105,13 +105,18 @@ class Calibration:
 
 
 @torch.no_grad()
-def calibrate(scores: Tensor, target: Tensor, taxonomy: Taxonomy, kind: str = "hrn") -> Calibration:
+def calibrate(
+    scores: Tensor, target: Tensor, taxonomy: Taxonomy, kind: str = "hrn", unseen: Tensor | None = None
+) -> Calibration:
     """Calibrate on raw ``scores`` [M, N] (or [M, C]) and ``target`` [M] that training never saw.
 
     Targets may be coarse; -100 or -1 leaves a row out. A coarse label cannot show a wrong leaf below it,
     so the leaf-labelled rows lead the temperature and have to meet the accuracy on their own.
+
+    ``unseen`` [M] marks the rows whose leaf the model had no label for. Only a huge temperature would make
+    such a leaf probable, so these rows tell the temperature no more than whether the answer was right.
     """
-    held_out = _HeldOut(scores, target, taxonomy, kind)
+    held_out = _HeldOut(scores, target, taxonomy, kind, unseen)
     rows = (held_out.target >= 0).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     spare = max(0, min(len(rows) // 4, len(rows) - FEW_ROWS))
@@ -125,7 +130,9 @@ def calibrate(scores: Tensor, target: Tensor, taxonomy: Taxonomy, kind: str = "h
 class _HeldOut:
     """Scores with their labels, read a chunk of rows at a time."""
 
-    def __init__(self, scores: Tensor, target: Tensor, taxonomy: Taxonomy, kind: str) -> None:
+    def __init__(
+        self, scores: Tensor, target: Tensor, taxonomy: Taxonomy, kind: str, unseen: Tensor | None
+    ) -> None:
         marginals(scores[:0], taxonomy, kind)  # refuses a wrong shape or kind even if no row is labelled
         self.scores, self.taxonomy, self.kind = scores, taxonomy.to(scores.device), kind
         self.tree = Relations(self.taxonomy)
@@ -133,14 +140,23 @@ class _HeldOut:
         if self.target.shape != scores.shape[:1]:
             raise ValueError(f"target must have shape [{len(scores)}], got {list(self.target.shape)}")
         self.fine = self.tree.is_leaf[self.target]
+        self.unseen = self.fine & (False if unseen is None else unseen.to(self.fine.device))
         if len(broken := (~(scores.amax(1) < math.inf) & (self.target >= 0)).nonzero()):
             raise ValueError(f"cannot calibrate: row {int(broken[0])} of the scores holds NaN or +inf")
 
     def chunks(self, rows: Tensor, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Tempered scores, with their targets as a column."""
+        """Some of ``rows`` at a time, with their tempered scores."""
         dtype = wide(self.scores.dtype)
         for part in rows.split(max(1, CHUNK_SCORES // len(self.taxonomy))):
-            yield self.scores.index_select(0, part).to(dtype).div_(temperature), self.target[part, None]
+            yield part, self.scores.index_select(0, part).to(dtype).div_(temperature)
+
+    def log_likelihoods(self, rows: Tensor, scores: Tensor) -> Tensor:
+        logs = log_marginals(scores, self.taxonomy, self.kind)
+        own = logs.gather(1, self.target[rows, None])[:, 0]
+        if (unseen := self.unseen[rows]).any():
+            best = logs[unseen].masked_fill_(~self.tree.is_leaf[:-1], -math.inf).amax(1)
+            own[unseen] = best.where(own[unseen] == best, (-best.expm1()).clamp_min(ROUNDING).log())
+        return own.nan_to_num(neginf=0)  # a removed node has probability 0 at every temperature
 
     def fit_temperature(self, rows: Tensor) -> float:
         """The temperature under which the labels of ``rows`` are most probable."""
@@ -150,19 +166,18 @@ class _HeldOut:
         weight = torch.where(fine, 1.0, min(1.0, COARSE_WEIGHT / max(1, int((~fine).sum()))))
 
         def loss(log_temperature: float) -> float:
-            parts = self.chunks(rows, math.exp(log_temperature))
-            logs = [log_marginals(x, self.taxonomy, self.kind).gather(1, y)[:, 0] for x, y in parts]
-            # A label whose node was removed has probability 0 at every temperature.
-            likelihood = (torch.cat(logs).nan_to_num(neginf=0) * weight).double().sum()
-            return (log_temperature / PRIOR_WIDTH) ** 2 / 2 - float(likelihood)
+            logs = [self.log_likelihoods(*part) for part in self.chunks(rows, math.exp(log_temperature))]
+            return (log_temperature / PRIOR_WIDTH) ** 2 / 2 - float((torch.cat(logs) * weight).double().sum())
 
         return math.exp(_golden_section(loss, *LOG_TEMPERATURES))
 
     def doubts(self, rows: Tensor, temperature: float) -> Tensor:
         nodes = torch.arange(len(self.taxonomy), device=rows.device)
         parts = [
-            marginals(x, self.taxonomy, self.kind).mul_(self.tree.contradicts(nodes, y)).amax(1)
-            for x, y in self.chunks(rows, temperature)
+            marginals(scores, self.taxonomy, self.kind)
+            .mul_(self.tree.contradicts(nodes, self.target[part, None]))
+            .amax(1)
+            for part, scores in self.chunks(rows, temperature)
         ]
         return torch.cat(parts)
 

@@ -76,6 +76,16 @@ def test_the_temperature_serves_the_leaves_when_most_labels_are_coarse():
     assert calibrate(scores, target, TREE, "conditional").temperature == approx(alone, rel=0.05)
 
 
+def test_unseen_leaves_bring_confidence_down_to_the_accuracy_and_no_further():
+    scores, target = sample(3000)
+    scores[:, 0] = -40
+    target[:600] = 0
+    temperature = calibrate(scores, target, TREE, "flat", unseen=target == 0).temperature
+    plain = calibrate(scores, target, TREE, "flat").temperature
+    errors = [score(scores, target, TREE, "flat", each)["ece"] for each in (temperature, 1.0, plain)]
+    assert errors[0] < errors[1] - 0.02 and errors[0] < errors[2] / 2
+
+
 @pytest.mark.parametrize("rows", [19, 20, 100, 5001])
 def test_the_threshold_is_the_conformal_quantile_or_just_above(rows):
     exact = -(-(rows + 1) * 95 // 100) / (rows + 1)

@@ -9,31 +9,40 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from hrnfast.cli.taxonomy import Format, MultipleParents, Parent, Ranks, reading
+
+Labels = Annotated[Path, Argument(help="A label file, or a folder of class folders.")]
+TaxonomyFile = Annotated[Path | None, Option(help="The tree, if the labels do not spell all of it out.")]
+Features = Annotated[Path | None, Option(help="Train on this .npy file, a row for each row of the labels.")]
+Backbone = Annotated[
+    str | None, Option(help="A timm name, or torchvision/NAME.", show_default="resnet50.tv_in1k")
+]
+Pretrained = Annotated[bool, Option(help="Start from the backbone's published weights.")]
+Weights = Annotated[Path | None, Option(help="The backbone's weights, instead of a download.")]
+ImageSize = Annotated[int | None, Option(help="Pixels a side.", show_default="the backbone's")]
+Relabel = Annotated[float, Option(help="Relabel this share of each training class to its parent.")]
+Device = Annotated[str | None, Option(show_default="a GPU if there is one")]
+Progress = Annotated[bool, Option(help="Show progress bars.")]
+
 
 def train(
-    labels: Annotated[Path, Argument(help="A label file, or a folder of class folders.")],
+    labels: Labels,
     output: Annotated[Path, Option("--output", "-o", help="The run folder to write.")],
-    taxonomy: Annotated[
-        Path | None, Option(help="The tree, if the labels do not spell all of it out.")
-    ] = None,
-    features: Annotated[
-        Path | None, Option(help="Train on this .npy file, a row for each row of the labels.")
-    ] = None,
+    taxonomy: TaxonomyFile = None,
+    features: Features = None,
     model: Annotated[str, Option(help="hrn, flat, or one of the field's other networks.")] = "hrn",
     model_options: Annotated[
         list[str] | None, Option("--set", help="NAME=VALUE, an argument of the model. Repeatable.")
     ] = None,
     recipe: Annotated[str, Option(help="default, or paper for the published method.")] = "default",
-    backbone: Annotated[
-        str | None, Option(help="A timm name, or torchvision/NAME.", show_default="resnet50.tv_in1k")
-    ] = None,
-    pretrained: Annotated[bool, Option(help="Start from the backbone's published weights.")] = True,
-    weights: Annotated[Path | None, Option(help="The backbone's weights, instead of a download.")] = None,
+    backbone: Backbone = None,
+    pretrained: Pretrained = True,
+    weights: Weights = None,
     init: Annotated[Path | None, Option(help="Train the model of this run further.")] = None,
-    image_size: Annotated[int | None, Option(help="Pixels a side.", show_default="the backbone's")] = None,
+    image_size: ImageSize = None,
     freeze: Annotated[bool, Option("--freeze", help="Leave the backbone as it is: much faster.")] = False,
     refine: Annotated[bool, Option(help="Guess a class for each coarse label.")] = True,
-    relabel: Annotated[float, Option(help="Relabel this share of each class to its parent.")] = 0.0,
+    relabel: Relabel = 0.0,
     low_resolution: Annotated[
         bool, Option("--low-resolution", help="Also shrink the relabelled images to a quarter.")
     ] = False,
@@ -46,18 +55,20 @@ def train(
         str | None, Option(help="A label file, or the share of the labels, never to train on.")
     ] = None,
     calibrate: Annotated[bool, Option(help="Fit a temperature on held-out samples.")] = True,
-    device: Annotated[str | None, Option(show_default="a GPU if there is one")] = None,
+    device: Device = None,
     precision: Annotated[str, Option(help="auto, fp32, bf16 or fp16.")] = "auto",
-    progress: Annotated[bool, Option(help="Show progress bars.")] = True,
+    progress: Progress = True,
     resume: Annotated[bool, Option("--resume", help="Continue this run if it was interrupted.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run in the output folder.")] = False,
     checkpoint_every: Annotated[float, Option(help="Seconds between checkpoints.")] = 60.0,
+    ranks: Ranks = None,
+    format: Format = None,
+    parent: Parent = None,
+    multiple_parents: MultipleParents = None,
 ) -> None:
     """Train a model on labels at any rank, and calibrate it."""
-    settings = dict(locals())
-    settings.update(
-        model_options=parse_settings(model_options or []), pretrained=settings.pop("weights") or pretrained
-    )
+    settings = keywords(locals())
+    settings["model_options"] = parse_settings(model_options or [])
     with contextlib.suppress(TypeError, ValueError):
         settings["validation"] = float(settings["validation"])
 
@@ -75,6 +86,20 @@ def train(
             if accuracy is not None
         )
         typer.echo(f"Held-out accuracy: {', '.join(figures)}")
+
+
+def keywords(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments as the library takes them: the taxonomy read, and weights as ``pretrained``."""
+    settings = dict(arguments)
+    settings["pretrained"] = settings.pop("weights") or settings["pretrained"]
+    hints = [settings.pop(name) for name in ("format", "ranks", "parent", "multiple_parents")]
+    if settings["taxonomy"] is not None:
+        settings["taxonomy"] = reading(settings["taxonomy"], *hints).taxonomy
+    elif any(hints):
+        raise ValueError(
+            "--ranks, --format, --parent and --multiple-parents describe --taxonomy: give that too"
+        )
+    return settings
 
 
 def parse_settings(settings: list[str]) -> dict[str, Any]:

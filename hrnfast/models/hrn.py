@@ -16,6 +16,7 @@ from hrnfast.images import File
 from hrnfast.losses import tree_loss
 from hrnfast.models.blocks import ConvBlock, Standardize, compress
 from hrnfast.models.method import Backbone, Method, Schedule, masked_mean, warm_cosine
+from hrnfast.probabilities import log_marginals
 from hrnfast.taxonomy.tree import Taxonomy
 
 # What is kept of the network's scores at a class that has a prototype, and at other nodes.
@@ -120,7 +121,8 @@ class HRN(Method):
         self.prototypes = None
         if prototypes:
             self.prototypes = nn.Linear(self.width, len(self.order)).requires_grad_(False)
-            self.clear_prototypes()
+            for tensor in self.prototypes.parameters():
+                tensor.zero_()
 
     def hidden(self, features: Tensor) -> list[Tensor]:
         """h_l for each level."""
@@ -151,17 +153,22 @@ class HRN(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         hidden = self.hidden(features)
-        if isinstance(head := self.heads[0], TreeHead):
-            loss = head.loss(hidden[0], target)
-        else:
-            logits = self.tree_logits(hidden)
-            scores = logits.float().sigmoid() if self.sigmoid else logits
-            loss = tree_loss(scores, target, self.taxonomy, self.tree_kind)
+        loss = self._tree_loss(hidden, target)
         if self.leaf_head is None:
             return loss
         column = torch.where(target >= 0, self.class_of[target.clamp_min(0)], -100)
         losses = F.cross_entropy(self.leaf_head(hidden[-1]), column, reduction="none")
         return loss + masked_mean(losses, column >= 0)
+
+    def _tree_loss(self, hidden: list[Tensor], target: Tensor) -> Tensor:
+        if self.tree_kind == "flat" and not self.taxonomy.plan.classes_first:
+            # `tree_loss` refuses this, lest a column be taken for a node id. Here targets are node ids.
+            return F.nll_loss(log_marginals(self.tree_logits(hidden), self.taxonomy, "flat"), target)
+        if isinstance(head := self.heads[0], TreeHead):
+            return head.loss(hidden[0], target)
+        logits = self.tree_logits(hidden)
+        scores = logits.float().sigmoid() if self.sigmoid else logits
+        return tree_loss(scores, target, self.taxonomy, self.tree_kind)
 
     def node_scores(self, features: Tensor) -> Tensor:
         if not self.sigmoid:
@@ -176,17 +183,24 @@ class HRN(Method):
     def blend(self, nodes: Tensor, weight: Tensor, bias: Tensor) -> None:
         """After training, let a linear classifier on `compress` of the features join in at ``nodes``."""
         assert self.prototypes is not None
-        for head, scored in zip(self.heads, self.level_nodes):
-            share = torch.where(torch.isin(scored.to(nodes.device), nodes), SHARE_BESIDE, SHARE_ABOVE)
-            head.get_parameter("weight").mul_(share[:, None])
-            head.get_parameter("bias").mul_(share)
         rows = self.class_of[nodes] if self.kind == "flat" else nodes
         self.prototypes.weight[rows], self.prototypes.bias[rows] = weight, bias
+        self._scale_heads(nodes, 1)
 
-    def clear_prototypes(self) -> None:
+    @torch.no_grad()
+    def unblend(self) -> None:
+        """Undo `blend`, so that training can go on where it ended."""
         assert self.prototypes is not None
+        if len(rows := self.prototypes.weight.any(1).nonzero()[:, 0]):
+            self._scale_heads(self.taxonomy.classes[rows] if self.kind == "flat" else rows, -1)
         for tensor in self.prototypes.parameters():
             tensor.zero_()
+
+    def _scale_heads(self, beside: Tensor, power: int) -> None:
+        for head, scored in zip(self.heads, self.level_nodes):
+            share = torch.where(torch.isin(scored.to(beside.device), beside), SHARE_BESIDE, SHARE_ABOVE)
+            head.get_parameter("weight").mul_(share[:, None] ** power)
+            head.get_parameter("bias").mul_(share**power)
 
     def prepare(self, features: Tensor | None, target: Tensor) -> None:
         if self.standardize is not None and features is not None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.images import File, LowResolution
+from hrnfast.saved_scores import mapped
 from hrnfast.taxonomy.labels import Labels, read_labels
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -23,6 +24,7 @@ SPLITS = {
     "validation": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
 }
+ROLES = {name: role for role, names in SPLITS.items() for name in names}
 
 
 @dataclass(frozen=True)
@@ -128,12 +130,11 @@ def read_splits(
 ) -> tuple[Examples, Examples | None]:
     """The training and the validation samples of a label file, by its `split` column if it has one."""
     labels = _read(source, taxonomy)
-    role = {name: role for role, names in SPLITS.items() for name in names}
     rows: dict[str, list[int]] = {role: [] for role in SPLITS}
     for row, split in enumerate(labels.splits):
-        if split not in role:
+        if split not in ROLES:
             raise ValueError(f"{source}, line {labels.lines[row]}: split {split!r} is not train, val or test")
-        rows[role[split]].append(row)
+        rows[ROLES[split]].append(row)
     if not rows["train"]:
         raise ValueError(f"{source} has no row whose split is train")
     validation = Examples.of(labels.select(rows["validation"]), features) if rows["validation"] else None
@@ -149,10 +150,9 @@ def _read(source: File, taxonomy: Taxonomy | None) -> Labels:
 
 def _feature_rows(features: Any, labels: Labels) -> Tensor:
     if isinstance(features, str | os.PathLike):
-        try:
-            features = np.lib.format.open_memmap(features, mode="r")
-        except ValueError as error:
-            raise ValueError(f"{features} is no .npy file of numbers: {error}") from error
+        features = mapped(Path(features))
+    elif not isinstance(features, Tensor):
+        features = np.asarray(features)  # a data frame would be indexed by column
     if features.ndim != 2 or len(features) != labels.row_count:
         raise ValueError(
             f"features must have shape [{labels.row_count}, width], a row for each row of the labels; "
@@ -163,9 +163,11 @@ def _feature_rows(features: Any, labels: Labels) -> Tensor:
 
 
 def _checked(inputs: Any) -> list[File] | Tensor:
-    if not isinstance(inputs, Tensor | np.ndarray):
-        return list(inputs)
-    inputs = torch.as_tensor(inputs).detach()
+    if not isinstance(inputs, Tensor):
+        if getattr(inputs, "ndim", 1) == 1 and all(isinstance(path, str | os.PathLike) for path in inputs):
+            return list(inputs)
+        inputs = torch.as_tensor(np.require(np.asarray(inputs), requirements="W"))  # torch shares its memory
+    inputs = inputs.detach()
     images = inputs.dim() == 4 and inputs.dtype == torch.uint8 and inputs.shape[1] in (1, 3)
     cached_maps = inputs.dim() == 4 and inputs.dtype == torch.bfloat16
     if images or cached_maps:

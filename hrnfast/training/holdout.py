@@ -27,6 +27,19 @@ def deal(examples: Examples, seed: int) -> Tensor:
     return rows[target.bincount()[target[rows]] > 1]
 
 
+def stand_ins(examples: Examples, seed: int) -> Tensor:
+    """Samples that are their leaf's only one. Held out, they stand for the leaves that have no label.
+
+    Those leaves get about as many new samples as these do (Good and Turing), or fewer if they are fewer.
+    """
+    counts, fine = examples.target.bincount(minlength=len(examples.taxonomy)), examples.fine
+    rows = (fine & (counts[examples.target] == 1)).nonzero()[:, 0]
+    missing = min(len(rows), int((counts[examples.taxonomy.leaves.cpu()] == 0).sum()))
+    # So many that they are the same share of the held-out leaf labels as `missing` is of all.
+    wanted = missing * (int(fine.sum()) - len(rows)) // max(1, int(fine.sum()) - missing)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(mix(seed)))[:wanted]]
+
+
 def take(rows: Tensor, share: float) -> Tensor:
     """``share`` of ``rows``, evenly spaced, so that each label gives its part."""
     return rows[(torch.arange(len(rows) + 1).double() * share + 1e-9).floor().diff() > 0]
@@ -39,7 +52,7 @@ def split(examples: Examples, held: Tensor) -> tuple[Examples, Examples]:
 
 def folds(examples: Examples, seed: int) -> list[Tensor]:
     """Disjoint sets of samples to hold out in turn: as many as it takes to see enough leaf labels."""
-    rows, fine = deal(examples, seed), examples.fine
+    rows, fine = torch.cat([deal(examples, seed), stand_ins(examples, seed)]), examples.fine
     chosen: list[Tensor] = []
     for fold in range(min(FOLDS, len(rows))):
         chosen.append(limit(examples, rows[fold::FOLDS]))

@@ -33,7 +33,9 @@ class Prototypes:
     def __init__(self, features: Tensor, target: Tensor, taxonomy: Taxonomy, refine: bool = True) -> None:
         plan, target = taxonomy.to(features.device).plan, target.to(features.device)
         fine = torch.isin(target, taxonomy.leaves.to(target.device))
-        self.classes, column, counts = target[fine].unique(return_inverse=True, return_counts=True)
+        # In depth-first order, the classes under a label are a range of columns.
+        places, column, counts = plan.enter[target[fine]].unique(return_inverse=True, return_counts=True)
+        self.classes = torch.empty_like(counts).index_put_((column,), target[fine])
         self.nodes, self.shares = target[:, None], torch.ones_like(target[:, None], dtype=torch.float32)
         self.usable = len(self.classes) > 1
         if not self.usable:
@@ -46,20 +48,17 @@ class Prototypes:
         self.average()
         self.scale = self.fit_scale(self.gauge[counts[self.columns[self.gauge, 0]] > 1])
 
-        # The classes under a label are a range of depth-first positions.
-        places = plan.enter[self.classes]
-        first, last = plan.enter[target], plan.leave[target]
-        ordered = places.sort().values
-        vague = ~fine & (torch.searchsorted(ordered, first) < torch.searchsorted(ordered, last))
+        first, last = (torch.searchsorted(places, ends[target]) for ends in (plan.enter, plan.leave))
+        vague = ~fine & (first < last)
         if not refine or not vague.any():
             return
+        # Rows with ranges of like size and place go together, so that a chunk needs few of the classes.
+        rows = vague.nonzero()[:, 0]
+        rows = rows[((last - first)[rows].log2().long() * len(places) + first[rows]).argsort(stable=True)]
         prior = counts.log()
         for _ in range(ROUNDS):
-            for rows in self.chunks(vague.nonzero()[:, 0]):
-                under = (first[rows, None] <= places) & (places < last[rows, None])
-                logits = (self.similarity(rows) * self.factor() + prior).masked_fill_(~under, -torch.inf)
-                best, self.columns[rows] = logits.topk(self.columns.shape[1])
-                self.weights[rows] = best.softmax(1)
+            for part in rows.split(max(1, CHUNK // len(places))):
+                self.share_out(part, first[part, None], last[part, None], prior)
             self.average()
         self.nodes = torch.where(vague[:, None], self.classes[self.columns], target[:, None])
         self.shares = torch.where(vague[:, None], self.weights, 1 / self.weights.shape[1])
@@ -76,23 +75,31 @@ class Prototypes:
         self.radius = points.norm(dim=1).median().clamp_min(1e-12)
         self.points = F.normalize(points)
 
-    def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.split(max(1, CHUNK // len(self.classes)))
-
-    def membership(self, rows: Tensor) -> Tensor:
-        dense = self.weights.new_zeros(len(rows), len(self.classes))
-        return dense.scatter_add_(1, self.columns[rows], self.weights[rows])
+    def share_out(self, rows: Tensor, first: Tensor, last: Tensor, prior: Tensor) -> None:
+        """Share each of ``rows`` among the columns from its ``first`` to before its ``last``."""
+        guesses = self.columns.shape[1]
+        stop = max(int(last.max()), guesses)
+        start = min(int(first.min()), stop - guesses)
+        columns = torch.arange(start, stop, device=rows.device)
+        logits = self.similarity(rows, start, stop) * self.factor() + prior[start:stop]
+        best, chosen = logits.masked_fill_((columns < first) | (last <= columns), -torch.inf).topk(guesses)
+        self.columns[rows], self.weights[rows] = chosen + start, best.softmax(1)
 
     def average(self) -> None:
-        self.sums = self.points.new_zeros(len(self.classes), self.points.shape[1])
-        for rows in self.chunks(self.weights[:, 0].nonzero()[:, 0]):
-            self.sums.addmm_(self.membership(rows).T, self.points[rows])
+        rows, slots = self.weights.nonzero(as_tuple=True)
+        columns, order = self.columns[rows, slots].sort(stable=True)
+        starts = torch.searchsorted(columns, torch.arange(len(self.classes), device=columns.device))
+        weights = self.weights[rows, slots][order]
+        self.sums = F.embedding_bag(rows[order], self.points, starts, mode="sum", per_sample_weights=weights)
         self.unit = self.similarity(self.gauge).std().clamp_min(1e-6)
 
-    def similarity(self, rows: Tensor) -> Tensor:
-        """Cosines [rows, classes] with each prototype, less the sample's own part in it."""
-        own, dots = self.membership(rows), self.points[rows] @ self.sums.T
-        squares = self.sums.square().sum(1) - 2 * own * dots + own.square()
+    def similarity(self, rows: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        """Cosines [rows, stop - start] with those prototypes, less the sample's own part in each."""
+        sums = self.sums[start:stop]
+        dots = self.points[rows] @ sums.T
+        columns = (self.columns[rows] - start).clamp_(0, len(sums) - 1)  # one outside has no weight
+        own = torch.zeros_like(dots).scatter_add_(1, columns, self.weights[rows])
+        squares = sums.square().sum(1) - 2 * own * dots + own.square()
         return ((dots - own) / squares.clamp_min(1e-4).sqrt()).clamp_(-1, 1)
 
     def fit_scale(self, rows: Tensor) -> float:

@@ -83,6 +83,7 @@ class Trainer:
     options: Options
     runtime: Runtime
     folder: Folder
+    refine: bool = False
     guesses: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
     def run(self, model: Method, examples: Examples, held: Examples | float | None) -> dict[str, Any]:
@@ -109,16 +110,16 @@ class Trainer:
             examples, held = holdout.split(examples, holdout.limit(examples, rows))
         elif isinstance(held, float):
             examples, held = holdout.split(examples, holdout.take(holdout.deal(examples, options.seed), held))
-        validation = held if isinstance(held, Examples) and len(held) else None
+        validation = None
+        if isinstance(held, Examples) and len(held) and not (model.multi_label or held.multi_label):
+            validation = held
         record = self.fit(model, examples, "Training", validation, logged=True)
-        if validation is not None and not model.multi_label:
+        if validation is not None:
             judged = [self.judge(model, validation)]
         if judged:
             scores, target = (torch.cat([part[key] for part in judged]) for key in ("scores", "target"))
             if options.calibrate:
-                found = calibrate(scores, target, examples.taxonomy, model.kind)
-                softer = found.threshold_temperature * (REFIT_MARGIN if validation is None else 1)
-                model.calibration = replace(found, threshold_temperature=softer).to_dict()
+                _calibrate(model, examples, scores, target, cross_fitted=validation is None)
             record["held_out"] = {"cross_fitted": validation is None, **_figures(model, scores, target)}
         model.trunk = trunk
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -162,18 +163,18 @@ class Trainer:
         if validation is not None and self.folder.path is not None:
             loop.validate = partial(self.validate, model, validation)
 
-        blended = isinstance(model, HRN) and model.prototypes is not None
-        prototypes = self.prototypes(model, examples) if cached and (self.refine or blended) else None
+        blending = model if isinstance(model, HRN) and model.prototypes is not None else None
+        if blending:
+            blending.unblend()
+        prototypes = self.prototypes(model, examples) if cached and (self.refine or blending) else None
         if self.refine:
             loop.guess = partial(self.guess, model, examples, prototypes, schedule.epochs)
         try:
             loop.run()
         finally:
             self.folder.close_log()
-        if isinstance(model, HRN) and blended:
-            model.clear_prototypes()  # those of an earlier training, whose features may have changed
-            if prototypes and prototypes.usable:
-                model.blend(prototypes.classes, *prototypes.linear())
+        if blending and prototypes and prototypes.usable:
+            blending.blend(prototypes.classes, *prototypes.linear())
         return {
             "samples": len(examples),
             "epochs": schedule.epochs,
@@ -210,10 +211,16 @@ class Trainer:
         return {"scores": scores, "target": examples.target}
 
     def validate(self, model: Method, examples: Examples) -> dict[str, float | None]:
-        if model.multi_label:
-            return {}
         accuracy = _figures(model, **self.judge(model, examples))["accuracy"]
         return {f"validation/{rank}": value for rank, value in accuracy.items()}
+
+
+def _calibrate(model: Method, trained: Examples, scores: Tensor, target: Tensor, cross_fitted: bool) -> None:
+    labels = trained.target.bincount(minlength=len(trained.taxonomy))[target]
+    unseen = labels == (1 if cross_fitted else 0)  # a fold's samples are among the `trained` themselves
+    found = calibrate(scores, target, trained.taxonomy, model.kind, unseen)
+    softer = found.threshold_temperature * (REFIT_MARGIN if cross_fitted else 1)
+    model.calibration = replace(found, threshold_temperature=softer).to_dict()
 
 
 def _figures(model: Method, scores: Tensor, target: Tensor) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from hrnfast.training import Examples, holdout
+from hrnfast import Taxonomy
+from hrnfast.metrics import score
+from hrnfast.training import Examples, holdout, prototypes, train
 from hrnfast.training.prototypes import Prototypes
 from tests.training.samples import TREE, blobs
 
@@ -19,13 +21,61 @@ def test_relabelling_keeps_the_first_of_each_class_and_gives_the_rest_their_pare
     assert examples.relabel(0.5).target.tolist() == [0, 1, 0, family, family, family, order, family, 2]
 
 
-def test_folds_are_disjoint_and_never_take_a_classes_last_label():
+def test_folds_are_disjoint_and_leave_every_class_a_label_if_all_have_one():
     examples = blobs((1, 2, 3, 30, 30, 30, 30, 30)).relabel(0.5)
     folds = holdout.folds(examples, seed=0)
     assert len(torch.cat(folds).unique()) == len(torch.cat(folds)) > 140
     for rows in folds:
         assert set(holdout.split(examples, rows)[0].target.tolist()) == set(examples.target.tolist())
     assert len(holdout.folds(blobs((300,) * 8), seed=0)) == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "held"),
+    [
+        ((0, 0, 1, 1, 9, 9, 9, 9), 2),
+        ((0, 0, 0, 1, 9, 9, 9, 9), 1),
+        ((0, 0, 1, 1, 1, 1, 9, 9), 1),  # 2 of 22 labels are owed, and 18 others are held out
+        ((0, 1, 1, 1, 1, 1, 1, 1), 0),  # a gallery of one picture each says nothing about new ones
+    ],
+)
+def test_folds_take_single_labels_to_stand_for_the_classes_that_have_none(sizes, held):
+    examples = blobs(sizes)
+    rows = torch.cat([torch.zeros(0).long(), *holdout.folds(examples, seed=0)])
+    assert (torch.tensor(sizes)[examples.target[rows]] == 1).sum() == held
+
+
+def test_a_requested_accuracy_holds_when_many_classes_have_no_label():
+    tree = Taxonomy.from_paths([(f"genus{i // 5}", f"species{i}") for i in range(400)])
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.randn(80, 32, generator=generator).repeat_interleave(5, 0)
+    centres += 0.5 * torch.randn(400, 32, generator=generator)
+    target = torch.multinomial(1 / torch.arange(1.0, 401), 4400, True, generator=generator) * 7 % 400
+    samples = Examples(tree, target, centres[target] + 0.1 * torch.randn(4400, 32, generator=generator))
+    known, new = samples.subset(torch.arange(400)), samples.subset(torch.arange(400, 4400))
+    assert (~torch.isin(new.target, known.target)).float().mean() > 0.2
+    model = train(known, epochs=10, lr=0.01, progress=False, model_options={"level_width": 64})
+    decoder = model.decoder(accuracy=0.95)
+    figures = score(model(new.inputs), new.target, tree, "hrn", decoder.temperature, decoder.threshold)
+    assert figures["correct"] > 0.92 and figures["specificity"] > 0.5
+
+
+def test_guesses_do_not_depend_on_the_chunks_or_the_numbering(monkeypatch):
+    order = torch.randperm(120, generator=torch.Generator().manual_seed(0)).tolist()
+    tree = Taxonomy.from_paths([(f"o{i // 40}", f"f{i // 4}", f"s{i}") for i in order])
+    target = torch.arange(960) % 120
+    features = torch.randn(120, 16, generator=torch.manual_seed(0))[target] + 0.3 * torch.randn(960, 16)
+    target[240:] = tree.parents[target[240:]]
+    target[900:] = tree.parents[target[900:]]
+
+    def shares():
+        guesses = Prototypes(features, target, tree)
+        return torch.zeros(960, len(tree)).scatter_add_(1, guesses.nodes, guesses.shares)
+
+    whole = shares()
+    assert (whole.argmax(1) == torch.arange(960) % 120).float().mean() > 0.98
+    monkeypatch.setattr(prototypes, "CHUNK", 240 * 120)  # which still gauges on every labelled sample
+    torch.testing.assert_close(shares(), whole, rtol=0, atol=1e-4)
 
 
 def test_refinement_recovers_classes_of_very_unequal_size():

@@ -1,6 +1,8 @@
 import re
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -112,9 +114,70 @@ def test_features_line_up_with_their_rows_and_test_rows_are_left_out(tmp_path, c
     assert hrnfast.load(tmp_path / "run").relu is False
 
 
-def test_a_run_can_be_trained_further(tmp_path):
-    first = train(blobs(), tmp_path, model="flat", calibrate=False, **QUICK)
-    same_weights(train(blobs(seed=1), init=tmp_path, lr=1e-9, weight_decay=0, **QUICK), first, 1e-6)
+@pytest.mark.parametrize(("model", "seed"), [("flat", 1), ("hrn", 0)])  # an HRN's prototypes follow the data
+def test_a_run_can_be_trained_further(tmp_path, model, seed):
+    first = train(blobs(), tmp_path, model=model, calibrate=False, **QUICK)
+    same_weights(train(blobs(seed=seed), init=tmp_path, lr=1e-9, weight_decay=0, **QUICK), first, 1e-6)
+
+
+@pytest.mark.parametrize("options", [{"model": "flat"}, {"model_options": {"kind": "flat"}}])
+def test_a_flat_model_trains_on_a_tree_whose_leaves_do_not_come_first(options):
+    parents = TREE.parents.flip(0)
+    backwards = hrnfast.Taxonomy.from_parents(torch.where(parents < 0, -1, len(TREE) - 1 - parents))
+    examples = blobs(noise=0.3)
+    examples = Examples(backwards, len(TREE) - 1 - examples.target, examples.inputs)
+    model = train(examples.relabel(0.5), epochs=30, calibrate=False, progress=False, **options)
+    assert torch.equal(model.decoder()(model(examples.inputs)).node, examples.target)
+
+
+def test_the_command_takes_the_cures_that_an_ambiguous_taxonomy_asks_for(tmp_path, command):
+    (tmp_path / "tree.csv").write_text("parent,child\nA,x\nA,y\nB,y\nB,z\n")
+    (tmp_path / "labels.csv").write_text("label\nx\ny\nz\n")
+    np.save(tmp_path / "x.npy", np.eye(3))
+    arguments = ["train", tmp_path / "labels.csv", "--features", tmp_path / "x.npy", "-o", tmp_path / "run"]
+    arguments += ["--taxonomy", tmp_path / "tree.csv", "--epochs", 1]
+    assert "--multiple-parents" in command(*arguments).err
+    assert command(*arguments, "--multiple-parents", "first").code == 0
+    assert hrnfast.load(tmp_path / "run").taxonomy.path(1) == ("A", "y")
+
+
+def test_data_frames_are_read_by_row(photos):
+    frame = pd.DataFrame(np.random.default_rng(0).random((32, 40), np.float32))
+    examples = Examples.read(photos, features=frame)
+    assert examples.inputs.tolist() == frame.to_numpy().tolist()
+    assert torch.equal(Examples(TREE, examples.target, frame).inputs, examples.inputs)
+    assert Examples(TREE, [0, 1], np.array(["a.png", "b.png"])).inputs == ["a.png", "b.png"]
+
+
+def test_only_the_validation_samples_may_have_label_sets():
+    held = Examples(TREE, [[0, 1], [2, -1]], torch.zeros(2, 24))
+    assert not train(blobs(), model="c-hmcnn", validation=held, **QUICK).calibration
+
+
+@pytest.mark.parametrize(
+    ("run", "plain", "careful"),
+    [
+        (
+            "default",
+            ([3, 3, 0, 0], [0.9037, 0.5114, 0.8489, 0.9386]),
+            ([3, 3, 0, 0], [0.8192, 0.4588, 0.6883, 0.8221]),
+        ),
+        (
+            "paper",
+            ([6, 3, 5, 5], [0.726, 0.5759, 0.5451, 0.7526]),
+            ([6, 11, 11, 12], [0.5365, 0.5364, 0.6674, 0.5538]),
+        ),
+    ],
+)
+def test_a_run_of_format_1_opens_and_answers_as_when_it_was_written(run, plain, careful):
+    """The folders hold tiny models of `blobs`. They stand for users' runs, so never write them anew."""
+    model = hrnfast.load(Path(__file__).parent / "stored" / run)
+    assert (model.taxonomy.names, model.taxonomy.ranks) == (TREE.names, TREE.ranks)
+    scores = model(torch.linspace(-2, 2, 24).view(4, 6).sin())
+    for accuracy, (nodes, confidences) in (None, plain), (0.8, careful):
+        answers = model.decoder(accuracy=accuracy)(scores)
+        assert answers.node.tolist() == nodes
+        assert answers.confidence.tolist() == pytest.approx(confidences, abs=1e-4)
 
 
 def test_an_existing_run_is_replaced_only_on_request_and_only_by_a_finished_one(tmp_path, monkeypatch):

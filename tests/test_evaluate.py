@@ -19,7 +19,7 @@ from hrnfast.calibration import calibrate
 from hrnfast.images import Preprocessing
 from hrnfast.metrics import score
 from hrnfast.models import method_class
-from hrnfast.report import charts
+from hrnfast.report import charts, findings
 
 RANKS = ["order", "<i>family</i>", "species"]
 PATHS = [
@@ -153,6 +153,16 @@ def test_the_report_stands_alone_and_keeps_names_as_text(command, photos):
     assert len(drawings) == 5 and {"$\\bad$", "_F", "<b>x</b>", "喜鹊"} <= drawn
     wrong = round(12 * (1 - hrnfast.evaluate(folder / "run", labels)["correct"]))
     assert len(files) - len(drawings) == wrong > 0
+
+
+def test_the_report_of_a_deep_tree_draws_its_largest_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "MOST_RANKS", 2)
+    paths = [[f"trunk{depth}" for depth in range(29)] + [f"fork{i // 2}", f"leaf{i}"] for i in range(4)]
+    tree = hrnfast.Taxonomy.from_paths(paths)
+    runs.save(hrnfast.HRN(tree, 3), tmp_path / "run")
+    labels = write(tmp_path / "labels.csv", ["label"], [path[-1:] for path in paths])
+    hrnfast.evaluate(tmp_path / "run", labels, features=np.eye(4, 3), report=tmp_path / "page.html")
+    assert re.findall("<h3>(.*)</h3>", (tmp_path / "page.html").read_text()) == list(tree.ranks[-2:])
 
 
 def test_a_report_never_replaces_another_kind_of_file(command, photos):

@@ -130,6 +130,15 @@ def test_per_level_answers_may_contradict_each_other():
     assert figures["hierarchical"]["precision"] == approx(9 / 14)
 
 
+def test_per_level_answers_on_a_deep_tree_claim_each_ancestor_once():
+    comb = Taxonomy.from_parents([*range(1000, 2000), *range(1001, 2000), -1])  # a leaf at each depth
+    answers = torch.full([2048, comb.depth], -1)  # whose lineages alone would take 16 GB
+    answers[:, comb.depths[[0, 5]]] = torch.tensor([0, 5])
+    metrics = TreeMetrics(comb)
+    metrics.update(answers, torch.full([2048], 5))
+    assert metrics.compute()["hierarchical"]["precision"] == approx(996 / 1002)
+
+
 def test_best_per_rank_stops_at_a_shallow_leaf():
     best = best_per_rank(mask(["C", "A/x", "A/x/p"], ["B", "A/y", "A/x/q"]).float(), SMALL)
     assert best.tolist() == [nodes("C", "", "").tolist(), nodes("B", "A/y", "A/x/q").tolist()]

@@ -11,6 +11,7 @@ from torch import Tensor
 from hrnfast.decoding import Prediction, decode
 from hrnfast.metrics.confidence import Reliability, SpecificityCurve, specificities
 from hrnfast.metrics.counts import macro_by_rank, pooled, ratio
+from hrnfast.metrics.membership import mask_of, nodes_of
 from hrnfast.metrics.ranking import AveragePrecision
 from hrnfast.ops import subtree_max
 from hrnfast.ops.checks import wide
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
     from hrnfast.taxonomy.tree import Taxonomy
 
 CHUNK_SCORES = 1 << 20
-WAITING_ROWS = (
-    2048  # answers are counted this many at a time: for one batch, the calls cost more than the work
-)
+# Answers are counted this many at a time: for one batch, the calls cost more than the work.
+WAITING_ROWS = 2048
 
 
 class TreeMetrics:
@@ -138,6 +138,8 @@ class TreeMetrics:
         above = torch.nn.functional.pad(nodes[:, :-1], (1, 0), value=-1)
         if ((tree.parents[nodes] == above) | (nodes < 0)).all():
             return nodes  # whole paths already
+        if tree.ranks * tree.depth > tree.size:  # a deep tree has fewer nodes than the lineages would hold
+            return nodes_of(subtree_max(mask_of(nodes, tree.size).float(), self.taxonomy.plan) > 0)
         closed = tree.lineages(nodes).flatten(1).sort(1).values
         closed[:, 1:].masked_fill_(closed[:, 1:] == closed[:, :-1], -1)
         return closed

@@ -31,6 +31,7 @@ STYLE = {
 MOST_CELLS = 400  # a side; beyond that, neighbours in the tree share a cell
 MOST_NAMES = 50
 LONGEST_NAME = 28
+COLOURS = 10  # in matplotlib's cycle
 FEWEST_IN_BIN = 5  # a point from fewer samples is noise
 
 
@@ -48,15 +49,17 @@ def reliability(curves: Mapping[str, Mapping[str, list[float]]]) -> bytes:
     with _chart(svg := io.BytesIO(), 5, 4) as axes:
         axes.plot([0, 1], [0, 1], color="0.7", linestyle="--", linewidth=1)
         lines = []
-        for curve in curves.values():
+        for number, curve in enumerate(curves.values()):
             confidence, accuracy, count = (
                 np.array(curve[key]) for key in ("confidence", "accuracy", "count")
             )
             solid = count >= min(FEWEST_IN_BIN, count.max())
-            lines += axes.plot(confidence[solid], accuracy[solid], linewidth=1)
+            lines += axes.plot(
+                confidence[solid], accuracy[solid], "-" if number < COLOURS else ":", linewidth=1
+            )
             sizes = 200 * np.sqrt(count / count.sum()) * solid
             axes.scatter(confidence, accuracy, sizes, color=lines[-1].get_color(), alpha=0.6, linewidths=0)
-        axes.legend(lines, list(curves), loc="upper left")
+        axes.legend(lines, list(curves), loc="upper left", ncols=1 + (len(lines) > COLOURS))
         axes.set(xlabel="confidence", ylabel="share that is right", xlim=(0, 1.04), ylim=(-0.02, 1.04))
     return svg.getvalue()
 
@@ -106,7 +109,7 @@ def _name_groups(axes: Axes, lineages: list[Any], taxonomy: Taxonomy) -> None:
 
     def groups(depth: int) -> list[tuple[int, int, int]]:
         """(ancestor, first row, rows) for each run of rows that share an ancestor at that depth."""
-        runs = groupby(enumerate(lineages), lambda row: row[1][: depth + 1][-1])
+        runs = groupby(enumerate(lineages), lambda row: row[1][min(depth, len(row[1]) - 1)])
         return [(node, rows[0][0], len(rows)) for node, run in runs if (rows := list(run))]
 
     size, depth = len(lineages), max(map(len, lineages)) - 1

@@ -18,7 +18,7 @@ from hrnfast.report.findings import Findings
 from hrnfast.report.judges import PathJudge, SetJudge
 from hrnfast.taxonomy.labels import Labels, read_labels
 from hrnfast.taxonomy.output import replacing
-from hrnfast.training.examples import SPLITS, Examples
+from hrnfast.training.examples import ROLES, SPLITS, Examples
 
 
 def evaluate(
@@ -76,8 +76,7 @@ def _choose_split(samples: Labels, split: str | None) -> tuple[Labels, str | Non
     """A file that also lists training rows must not be scored whole by accident."""
     if split == "all" or (split is None and not any(samples.splits)):
         return samples, None
-    role = {name: role for role, names in SPLITS.items() for name in names}
-    roles = [role.get(name, name) for name in samples.splits]
+    roles = [ROLES.get(name, name) for name in samples.splits]
     choices = f"choose --split among {[*sorted(set(filter(None, samples.splits))), 'all']}"
     if split is None:
         for name, line in zip(roles, samples.lines):
@@ -86,7 +85,7 @@ def _choose_split(samples: Labels, split: str | None) -> tuple[Labels, str | Non
                     f"line {line}: split {name!r} is not train, val or test: fix it, or {choices}"
                 )
         split = "validation" if "validation" in roles and "test" not in roles else "test"
-    if (split := role.get(split.lower(), split.lower())) not in roles:
+    if (split := ROLES.get(split.lower(), split.lower())) not in roles:
         raise ValueError(f"no row is in the split {split!r}: {choices}")
     return samples.select(row for row, name in enumerate(roles) if name == split), split
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from hrnfast.taxonomy.relations import Relations
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from hrnfast.taxonomy.tree import Taxonomy
 
 WORST = 24
+MOST_RANKS = 20  # a deeper tree gets confusion matrices for the ranks that have the most nodes
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,17 @@ class Findings:
 
     def __init__(self, taxonomy: Taxonomy) -> None:
         self._tree = Relations(taxonomy)
-        # For each rank, how often (label, answer) occurred. An answer that stops above the rank is -1.
-        self.confusions: list[Counter[tuple[int, int]]] = [Counter() for _ in taxonomy.ranks]
+        sizes = (taxonomy.rank_of + 1).bincount(minlength=len(taxonomy.ranks) + 1)[1:]
+        ranks = sizes.argsort(descending=True, stable=True)[:MOST_RANKS].sort().values.tolist()
+        # For each of those, how often (label, answer) occurred. An answer that stops above the rank is -1.
+        self.confusions: dict[int, Counter[tuple[int, int]]] = {rank: Counter() for rank in ranks}
         self.worst: list[Mistake] = []
 
     def count_confusions(self, answer: Tensor, target: Tensor) -> None:
         labels, answers = (self._tree.by_rank(self._tree.lineages(nodes)).T for nodes in (target, answer))
-        for pairs, label, given in zip(self.confusions, labels, answers):
-            pairs.update(zip(label[label >= 0].tolist(), given[label >= 0].tolist()))
+        for rank, pairs in self.confusions.items():
+            known = labels[rank] >= 0
+            pairs.update(zip(labels[rank, known].tolist(), answers[rank, known].tolist()))
 
     def keep_worst(
         self,
@@ -54,7 +57,9 @@ class Findings:
         answer: Tensor,
     ) -> None:
         """``target`` and ``answer`` are [B, K] node ids among -1s. A row of severity 0 is no mistake."""
-        rows = torch.where(severity > 0)[0]
+        rows = confidence.argsort(descending=True, stable=True)
+        rows = rows[severity[rows].argsort(descending=True, stable=True)[:WORST]]
+        rows = rows[severity[rows] > 0]
         columns = (values[rows].tolist() for values in (severity, confidence, target, answer))
         found = [
             Mistake(height, sure, samples[row], self._most_specific(labels), self._most_specific(answers))

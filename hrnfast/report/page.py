@@ -26,7 +26,9 @@ def render(title: str, figures: tables.Figures, findings: Findings, taxonomy: Ta
     template = require("jinja2", "cli").Template(
         source, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    curves = {rank: curve for rank, curve in figures.get("reliability", {}).items() if curve["count"]}
+    confusions = {taxonomy.ranks[rank]: pairs for rank, pairs in findings.confusions.items() if pairs}
+    reliability = figures.get("reliability", {})
+    curves = {rank: curve for rank, curve in reliability.items() if curve["count"] and rank in confusions}
     return template.render(
         title=title,
         notes=tables.notes(figures),
@@ -38,8 +40,7 @@ def render(title: str, figures: tables.Figures, findings: Findings, taxonomy: Ta
         specificity=figures.get("specificity_curve") and _svg(charts.specificity(figures)),
         confusions=[
             (rank, _svg(charts.confusion(pairs, taxonomy)), _commonest(pairs, taxonomy))
-            for rank, pairs in zip(taxonomy.ranks, findings.confusions)
-            if pairs
+            for rank, pairs in confusions.items()
         ],
         mistakes=[_card(mistake, taxonomy) for mistake in findings.worst],
     )

@@ -11,8 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from bench.test_options import every_tree, tax  # noqa: F401
 from bench.trees import tree
-from hrnfast import Taxonomy, TreeHead, tree_loss
+from hrnfast import Taxonomy, TreeHead, decode, tree_loss
 from hrnfast.head import RowAdam
 from hrnfast.head.layout import layout_of
 
@@ -22,11 +23,11 @@ MB = 1e6
 SCORES = 500_000_000  # or a little more: rows come in multiples of 64
 
 
-def problem(tax, kind, rows, width, device, **options):
+def problem(taxonomy, kind, rows, width, device, **options):
     torch.manual_seed(0)
-    head = TreeHead(width, tax, kind, device=device, dtype=DTYPES[device], **options)
+    head = TreeHead(width, taxonomy, kind, device=device, dtype=DTYPES[device], **options)
     features = torch.randn(rows, width, device=device, dtype=DTYPES[device], requires_grad=True)
-    return head, features, tax.leaves[torch.randint(len(tax.leaves), (rows,))].to(device)
+    return head, features, taxonomy.leaves[torch.randint(len(taxonomy.leaves), (rows,))].to(device)
 
 
 def stepper(loss, head, features):
@@ -64,12 +65,12 @@ def memory(step, head, features):
 @pytest.mark.parametrize("width", [256, 1024])
 @pytest.mark.parametrize("name", ["inat21", "ncbi"])
 def test_loss(race, name, width, kind, device):
-    tax = tree(name)
-    columns = len(tax.classes) if kind == "flat" else len(tax)
+    taxonomy = tree(name)
+    columns = len(taxonomy.classes) if kind == "flat" else len(taxonomy)
     rows = -(-SCORES // (64 * columns)) * 64
-    head, features, target = problem(tax, kind, rows, width, device)
+    head, features, target = problem(taxonomy, kind, rows, width, device)
     ours = stepper(lambda: head.loss(features, target), head, features)
-    losses = {"linear + tree_loss": lambda: tree_loss(head(features), target, tax, kind)}
+    losses = {"linear + tree_loss": lambda: tree_loss(head(features), target, taxonomy, kind)}
     if device == "cuda":
         losses["linear + cross_entropy"] = lambda: F.cross_entropy(head(features), target)
     baselines = {peer: stepper(loss, head, features) for peer, loss in losses.items()}
@@ -84,6 +85,27 @@ def test_loss(race, name, width, kind, device):
     race(measured, baselines, device, rounds=7 if device == "cuda" else 1, rows=rows, memory=used)
 
 
+@every_tree
+@pytest.mark.parametrize("kind", ["hrn", "conditional"])
+@pytest.mark.parametrize("rows", [32, 256])
+def test_untuned(race, tax, rows, kind):  # noqa: F811
+    """The loss at width 256 beside the unfused ones and its own options; then decoding, fused and not."""
+    head, features, target = problem(tax, kind, rows, 256, "cpu")
+    torch.compiler.reset()
+    compiled = torch.compile(head.loss, fullgraph=True, backend="aot_eager")
+    losses = {
+        "linear + cross_entropy": lambda: F.cross_entropy(head(features), target),
+        "linear + tree_loss": lambda: tree_loss(head(features), target, tax, kind),
+        "label_smoothing": lambda: head.loss(features, target, label_smoothing=0.1),
+        "reduction=none": lambda: head.loss(features, target, reduction="none").sum(),
+        "compiled": lambda: compiled(features, target),
+    }
+    others = {name: stepper(loss, head, features) for name, loss in losses.items()}
+    others["decode"] = lambda: head.decode(features)
+    others["linear + decode"] = torch.no_grad()(lambda: decode(head(features), tax, kind))
+    race(stepper(lambda: head.loss(features, target), head, features), others, rounds=3)
+
+
 OPTIMIZERS = {
     "sgd": (lambda p: torch.optim.SGD(p, 0.1), lambda p: torch.optim.SGD(p, 0.1, fused=True)),
     "adam": (RowAdam, lambda p: torch.optim.Adam(p, fused=True)),
@@ -94,8 +116,8 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("rows", [256, 1024])
 def test_conditional_step(race, rows, optimizer, device):
-    tax = tree("ncbi")
-    head, features, target = problem(tax, "conditional", rows, 256, device, sparse=True)
+    taxonomy = tree("ncbi")
+    head, features, target = problem(taxonomy, "conditional", rows, 256, device, sparse=True)
 
     def training(loss, make):
         updater = make(head.parameters())
@@ -109,7 +131,7 @@ def test_conditional_step(race, rows, optimizer, device):
 
     sparse, dense = OPTIMIZERS[optimizer]
     ours = training(lambda: head.loss(features, target), sparse)
-    unfused = training(lambda: tree_loss(head(features), target, tax, "conditional"), dense)
+    unfused = training(lambda: tree_loss(head(features), target, taxonomy, "conditional"), dense)
     race(ours, {"unfused": unfused}, device, rounds=7 if device == "cuda" else 2)
 
 

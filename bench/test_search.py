@@ -35,7 +35,7 @@ class Samples:
 
     def draw(self, rows):
         target = self.tax.leaves[self.abundance.multinomial(rows, replacement=True, generator=self.random)]
-        signal = self.directions[layout_of(self.tax, target.device).paths(target)].sum(1).float()
+        signal = self.directions[layout_of(self.tax.plan, target.device).paths(target)].sum(1).float()
         noise = torch.empty_like(signal).normal_(0, self.noise, generator=self.random)
         return (signal + noise) / signal.shape[1] ** 0.5 - self.mean, target
 
@@ -100,10 +100,10 @@ def test_search(race, name, width, state, question):
     rows = features.split(1)
     expected = torch.cat([dense(chunk).node for chunk in features.split(64)])
     assert torch.equal(torch.cat([search(x).node for x in rows]), expected)
-    scored = best_first(
-        features, head.weight, head.bias, layout_of(tax.plan, target.device), rank, k, threshold
-    ).scored
-    notes = {"queries": len(rows), "scored_mean": int(scored.float().mean()), "scored_max": int(scored.max())}
+    layout = layout_of(tax.plan, target.device)
+    found = (best_first(x, head.weight, head.bias, layout, rank, k, threshold) for x in rows)
+    scored = [len(tax) if search is None else int(search.scored) for search in found]  # None: it gave up
+    notes = {"queries": len(rows), "scored_mean": sum(scored) // len(rows), "scored_max": max(scored)}
     if question == "best":
         notes["accuracy"] = round((expected == target[: len(rows)]).float().mean().item(), 3)
     timed = rows[:TIMED]

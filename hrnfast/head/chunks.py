@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hrnfast.head.checks import refuse_second_derivative
-from hrnfast.head.products import add_product, linear, matmul, zero_rows
+from hrnfast.head.products import add_product, autocast_dtype, linear, matmul, zero_rows
 from hrnfast.ops.checks import wide
 
 
@@ -19,16 +19,6 @@ class Chunks:
     summed: bool
     ignored: Tensor  # [B]
 
-    def scores(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, run: slice
-    ) -> tuple[Tensor, Tensor]:
-        """The run's features and scores."""
-        x = blanked(features[run], self.ignored[run])
-        return x, linear(x, weight, bias)
-
-    def joined(self, losses: list[Tensor]) -> Tensor:
-        return torch.stack(losses).sum() if self.summed else torch.cat(losses)
-
 
 def blanked(features: Tensor, ignored: Tensor) -> Tensor:
     """An ignored row's NaN would reach the weight's gradient, as 0 * NaN."""
@@ -37,23 +27,27 @@ def blanked(features: Tensor, ignored: Tensor) -> Tensor:
 
 def _loss_and_gradients(
     chunks: Chunks,
-    upstream: Tensor | None,
+    dtype: torch.dtype,
     needs: tuple[bool, ...],
+    upstream: Tensor | None,
     features: Tensor,
     weight: Tensor,
     bias: Tensor | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    grad_features = features.new_empty(features.shape) if needs[0] else None
-    grad_weight = zero_rows(weight, len(weight)) if needs[1] else None
-    grad_bias = weight.new_zeros(len(weight)) if needs[2] else None
-    losses = []
+    """The gradients that `needs` asks for, of the three tensors. Products are formed in `dtype`."""
+    sums = dtype if len(chunks.runs) == 1 and weight.dtype == dtype else wide(dtype)
+    grad_features = features.new_empty(features.shape, dtype=sums) if needs[0] else None
+    grad_weight = zero_rows(weight, len(weight), sums) if needs[1] else None
+    grad_bias = weight.new_zeros(len(weight), dtype=sums) if needs[2] else None
+    weight, bias, losses = weight.to(dtype), None if bias is None else bias.to(dtype), []
     for run in chunks.runs:
-        x, scores = chunks.scores(features, weight, bias, run)
+        x = blanked(features[run], chunks.ignored[run]).to(dtype)
+        scores = linear(x, weight, bias).requires_grad_(any(needs))
         with torch.enable_grad():
-            loss = chunks.loss(scores.requires_grad_(), run)
+            loss = chunks.loss(scores, run)
             weighted = loss if upstream is None else loss @ upstream[run]  # grad_outputs would import SymPy
-        (gradient,) = torch.autograd.grad(weighted, scores)
         losses.append(loss.detach())
+        gradient = torch.autograd.grad(weighted, scores)[0] if any(needs) else scores
         if grad_features is not None:
             grad_features[run] = matmul(gradient, weight)
         if grad_weight is not None:
@@ -61,7 +55,8 @@ def _loss_and_gradients(
         if grad_bias is not None:
             grad_bias += gradient.sum(0)
         del scores, loss, weighted, gradient  # before the next are allocated
-    return chunks.joined(losses), [grad_features, grad_weight, grad_bias]
+    joined = torch.stack(losses).sum() if chunks.summed else torch.cat(losses)
+    return joined, [grad_features, grad_weight, grad_bias]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -71,33 +66,31 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, chunks: Chunks, training: bool
     ) -> Tensor:
-        ctx.save_for_backward(features, weight, bias)
-        ctx.chunks, ctx.ready = chunks, None
+        dtype = autocast_dtype(features) or weight.dtype
+        if not weight.is_cpu or dtype != torch.bfloat16 or weight.dtype == torch.float64:
+            dtype = wide(weight.dtype)  # in float16, the unscaled gradient would underflow
+        early = training and chunks.summed
+        needs = ctx.needs_input_grad if early else (False,) * 3
         with torch.autocast(features.device.type, enabled=False):
-            if training and chunks.summed and any(ctx.needs_input_grad):
-                loss, ctx.ready = _loss_and_gradients(
-                    chunks, None, ctx.needs_input_grad, features, weight, bias
-                )
-                return loss
-            runs = chunks.runs
-            return chunks.joined(
-                [chunks.loss(chunks.scores(features, weight, bias, run)[1], run) for run in runs]
-            )
+            loss, gradients = _loss_and_gradients(chunks, dtype, needs, None, features, weight, bias)
+        ctx.save_for_backward(features, weight, bias)
+        ctx.chunks, ctx.dtype, ctx.ready = chunks, dtype, gradients if early else None
+        return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        layer, summed, needs = ctx.saved_tensors, ctx.chunks.summed, ctx.needs_input_grad
+        layer, summed = ctx.saved_tensors, ctx.chunks.summed
         gradients, ctx.ready = ctx.ready, None  # they are handed over; a second backward forms them again
         if gradients is None:
             with torch.autocast(upstream.device.type, enabled=False):
-                _, gradients = _loss_and_gradients(ctx.chunks, None if summed else upstream, needs, *layer)
+                _, gradients = _loss_and_gradients(
+                    ctx.chunks, ctx.dtype, ctx.needs_input_grad, None if summed else upstream, *layer
+                )
         if summed:
             gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
         return *gradients, None, None
 
 
 def chunked_loss(features: Tensor, weight: Tensor, bias: Tensor | None, chunks: Chunks) -> Tensor:
-    dtype = wide(weight.dtype)  # many runs add to one gradient
-    layer = features.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _ChunkedLoss.apply(*layer, chunks, torch.is_grad_enabled())
+    return _ChunkedLoss.apply(features, weight, bias, chunks, torch.is_grad_enabled())

@@ -28,18 +28,15 @@ def is_compiled() -> bool:
     return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
 
 
-def autocast_dtype(features: Tensor) -> torch.dtype | None:
-    """An op's last argument, since a compiled graph runs with autocast off."""
-    device = features.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
 def _eagerly(function: Callable[..., Any], tensors: int) -> Callable[..., Any]:
-    """`function` for an op's arguments: that many tensors, the plan's handle, options and the autocast."""
+    """`function` for an op's arguments: that many tensors, the plan's handle, options and `autocast_dtype`.
+
+    A compiled graph runs with autocast off, so the op has to be told.
+    """
 
     def run(*arguments: Any) -> Any:
         (features, *layer), (tree, *options, autocast) = arguments[:tensors], arguments[tensors:]
-        with torch.autocast(features.device.type, autocast, enabled=autocast is not None):
+        with torch.autocast(features.device.type, autocast, autocast is not None, cache_enabled=False):
             return function(features, *layer, Plan.of(tree), *options)
 
     return run

@@ -10,7 +10,7 @@ from hrnfast.head import library
 from hrnfast.head.checks import check_layer, check_sparse
 from hrnfast.head.chunks import blanked
 from hrnfast.head.fused import fused_loss
-from hrnfast.head.products import is_traced
+from hrnfast.head.products import autocast_dtype, is_traced
 from hrnfast.head.schedule import is_one_block
 from hrnfast.losses import check_options, checked_target, tree_loss
 from hrnfast.ops.checks import plan_of, wide
@@ -55,12 +55,11 @@ def linear_tree_loss(
     options = ignore_index, reduction, label_smoothing
     tensors, compiled = (features, weight, bias, target, node_weight), library.is_compiled()
     if sparse:  # which no compiler takes
-        return (torch.compiler.disable(fused_loss) if compiled else fused_loss)(
-            *tensors, plan, kind, *options, True
-        )
+        run = torch.compiler.disable(fused_loss) if compiled else fused_loss
+        return run(*tensors, plan, kind, *options, sparse)
     if (is_traced() and not compiled) or is_one_block(features, len(weight)):
         scores = F.linear(blanked(features, target == ignore_index), weight, bias)
         return tree_loss(scores, target, taxonomy, kind, node_weight, *options)
     if compiled:
-        return library.loss(*tensors, plan.handle, kind, *options, library.autocast_dtype(features))
+        return library.loss(*tensors, plan.handle, kind, *options, autocast_dtype(features))
     return fused_loss(*tensors, plan, kind, *options)

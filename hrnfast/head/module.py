@@ -8,6 +8,7 @@ from hrnfast.decoding import Prediction, TopK, check_decoding, checked_topk
 from hrnfast.head import answers, library
 from hrnfast.head.checks import check_layer, check_sparse
 from hrnfast.head.loss import linear_tree_loss
+from hrnfast.head.products import autocast_dtype
 from hrnfast.head.search import MAX_BEAM
 from hrnfast.ops.checks import checked_allow, layer_size
 from hrnfast.ops.module import TreeModule
@@ -17,7 +18,7 @@ LARGE = 10_000
 
 
 def is_large(taxonomy: Taxonomy) -> bool:
-    """Whether a batch's scores are big enough for the fused loss to be worth its fourth product."""
+    """Whether a batch's scores can be too big to hold."""
     return len(taxonomy) >= LARGE
 
 
@@ -69,7 +70,6 @@ class TreeHead(TreeModule):
             sparse=self.sparse,
         )
 
-    @torch.no_grad()
     def decode(
         self,
         features: Tensor,
@@ -81,11 +81,10 @@ class TreeHead(TreeModule):
         check_decoding(threshold, temperature)
         layer, plan = self._checked(features, allow), self.taxonomy.plan
         if library.is_compiled():
-            options = temperature, threshold, plan.depth, library.autocast_dtype(features)
+            options = temperature, threshold, plan.depth, autocast_dtype(features)
             return Prediction(*library.decode(*layer, plan.handle, self.kind, *options))
         return Prediction(*answers.decode(*layer, plan, self.kind, temperature, threshold))
 
-    @torch.no_grad()
     def topk(
         self,
         features: Tensor,
@@ -104,22 +103,20 @@ class TreeHead(TreeModule):
         k, position = checked_topk(self.taxonomy.plan, k, rank)
         if beam is not None and not k <= beam <= MAX_BEAM:
             raise ValueError(f"beam must lie between k = {k} and {MAX_BEAM}, not {beam}")
-        layer, plan, options = (
-            self._checked(features, allow),
-            self.taxonomy.plan,
-            (temperature, k, position, beam),
-        )
+        layer, plan = self._checked(features, allow), self.taxonomy.plan
+        options = temperature, k, position, beam
         if library.is_compiled():
-            return TopK(
-                *library.topk(*layer, plan.handle, self.kind, *options, library.autocast_dtype(features))
-            )
+            return TopK(*library.topk(*layer, plan.handle, self.kind, *options, autocast_dtype(features)))
         return TopK(*answers.topk(*layer, plan, self.kind, *options))
 
     def _checked(
         self, features: Tensor, allow: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         check_layer(features, self.weight, self.bias, self.taxonomy.plan, self.kind)
-        return features, self.weight, self.bias, checked_allow(allow, features, self.taxonomy.plan)
+        allow = checked_allow(allow, features, self.taxonomy.plan)
+        # Under `no_grad` instead, autocast would keep a weight without gradient for the next loss.
+        bias = None if self.bias is None else self.bias.detach()
+        return features.detach(), self.weight.detach(), bias, allow
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, kind={self.kind!r}"

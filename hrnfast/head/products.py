@@ -24,17 +24,21 @@ def is_traced() -> bool:
     )
 
 
+def autocast_dtype(features: Tensor) -> torch.dtype | None:
+    device = features.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def _is_float32(*operands: Tensor) -> bool:
-    """On the CPU, and for real."""
+    """Whether they are float32 on the CPU, not empty, and neither watched nor autocast."""
     plain = all(part.dtype == torch.float32 and part.is_cpu and part.numel() for part in operands)
     return plain and not is_traced() and not torch.is_autocast_enabled("cpu")
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     large = min(*a.shape, *b.shape) >= LARGE_SIDE or b.numel() >= LARGE_WEIGHT
-    return (
-        large and _is_float32(a, b) and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    )
+    usable = large and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return usable and _is_float32(a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,24 +62,22 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return linear(a, b.T)
 
 
-def zero_rows(weight: Tensor, count: int) -> Tensor:
-    """Rows of zeros like the weight's. NumPy asks for huge pages, ten times quicker to touch."""
-    size = count * weight.shape[1] * weight.element_size()
+def zero_rows(weight: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """Rows of zeros as wide as the weight's. NumPy asks for huge pages, ten times quicker to touch."""
+    size = count * weight.shape[1] * dtype.itemsize
     if not weight.is_cpu or size < 32 * MB:  # the allocator reuses smaller blocks
-        return weight.new_zeros(count, weight.shape[1])
-    return torch.from_numpy(np.zeros(size, np.uint8)).view(weight.dtype).view(count, -1)
+        return weight.new_zeros(count, weight.shape[1], dtype=dtype)
+    return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(count, -1)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """``total += a @ b``, where `total` may be float32 and the others half."""
-    if _suits_onednn(a, b):
-        height = max(LARGE_SIDE, MB // 4 // b.shape[1])  # it cannot add, so its product should stay in cache
+    if total.dtype == a.dtype and not _suits_onednn(a, b):
+        total.addmm_(a, b)
+    elif total.is_cpu:  # the product cannot be added as it is formed, so it should stay in cache
+        height = max(LARGE_SIDE, MB // 4 // b.shape[1])
         for rows, part in zip(total.split(height), a.split(height)):
             rows += linear(part, b.T)
-    elif total.dtype == a.dtype:
-        total.addmm_(a, b)
-    elif total.is_cpu:
-        total += a @ b
     else:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
 

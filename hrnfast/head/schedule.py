@@ -56,9 +56,7 @@ def row_chunks(rows: int, columns: int, copies: int) -> list[slice]:
 def tall_chunks(rows: int, weight: Tensor, kind: str) -> list[slice] | None:
     """On a CPU, runs of whole rows if they repay reading the weight once each: tall ones, or only a few."""
     room = 4 * REUSED // len(weight)
-    if not weight.is_cpu or (weight.element_size() < 4 and weight.numel() > 4 * REUSED):  # it is widened
-        return None
-    if room >= TALL or 0 < rows <= READINGS[kind] * room:
+    if weight.is_cpu and (room >= TALL or 0 < rows <= READINGS[kind] * room):
         return _runs(rows, max(room // 4, min(room, TALL)))
     return None
 

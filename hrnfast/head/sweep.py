@@ -60,7 +60,7 @@ class _WeightGradient:
         if sweep.sparse:
             self.touched, ranking = sweep.order.sort()
             self.to = inverse(ranking)
-        self.values = zero_rows(weight, len(self.to) if sweep.sparse else len(weight))
+        self.values = zero_rows(weight, len(self.to) if sweep.sparse else len(weight), weight.dtype)
         if self.tiles is not None:
             self.crown = weight.new_zeros(len(self.tiles.crown), weight.shape[1], dtype=exact)
 

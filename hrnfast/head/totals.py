@@ -18,6 +18,7 @@ from torch import Tensor
 
 from hrnfast.head import blocks
 from hrnfast.head.layout import Columns, Layout
+from hrnfast.head.products import autocast_dtype
 from hrnfast.head.schedule import dense_panels, family_panels, packed_panels
 from hrnfast.head.smoothing import Smoothing
 from hrnfast.head.sweep import Sweep, run_sweep
@@ -33,7 +34,7 @@ def _operand_dtype(weight: Tensor) -> torch.dtype:
     """The kernels multiply half-precision numbers into float32 sums; torch can only widen them first."""
     if not uses_triton(weight.device, weight.dtype):
         return wide(weight.dtype)
-    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
+    return autocast_dtype(weight) or weight.dtype
 
 
 def _subtree_totals(

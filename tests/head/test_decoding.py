@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hrnfast import Taxonomy
-from hrnfast.head import answers
+from hrnfast.head import answers, library
 from hrnfast.head.layout import CLASSES, LEAVES, layout_of
 from hrnfast.head.products import linear
 from hrnfast.head.search import best_first
@@ -84,6 +84,28 @@ def test_an_exported_decoder_takes_any_batch(small_blocks):
     )
     assert "hrnfast" not in program.graph_module.code
     assert torch.equal(program.module()(features), head(features))
+
+
+def test_decoding_under_autocast_leaves_the_weight_its_gradient():
+    head, features, _ = random_head(balanced(2, 3), "hrn", 2, dtype=torch.float32)
+    with torch.autocast("cpu"):
+        assert not head.decode(features).prob.requires_grad
+        with torch.no_grad():  # as a compiled graph calls it
+            library.topk(
+                features,
+                head.weight,
+                None,
+                None,
+                head.taxonomy.plan.handle,
+                "hrn",
+                1,
+                1,
+                -1,
+                None,
+                torch.bfloat16,
+            )
+        head(features).sum().backward()
+    assert head.weight.grad.any()
 
 
 def test_a_sure_head_reads_one_group_a_level():

@@ -198,6 +198,15 @@ def test_a_tall_batch_goes_by_whole_rows(kind, reduction, smoothing, whole_rows)
         assert_near(head.loss(features, target), loss, 1e-12)
 
 
+@pytest.mark.parametrize("rows", [20, 300])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_whole_rows_in_half_precision(rows, dtype, whole_rows):
+    head, features, target = random_head(random_tree(4, 30, for_loss=True), "hrn", rows, 32, dtype=dtype)
+    assert_matches_oracle(head, features, target, 1e-2)
+    with torch.autocast("cpu", dtype):
+        assert_matches_oracle(head.float(), features, target, 1e-2, reduction="none")
+
+
 class Largest(TorchDispatchMode):
     elements = 0
 

@@ -75,6 +75,14 @@ def test_the_search_stops_once_no_live_path_can_win(rows, monkeypatch):
     assert model.search(torch.zeros(rows, 6).double()).labels.eq(-1).all()
 
 
+def test_searching_under_autocast_leaves_the_weights_their_gradients():
+    model, features = CNNRNN(TREE, 6, embedding=8, hidden=5), torch.randn(3, 6)
+    with torch.autocast("cpu"):
+        model.search(features, shortest=1)
+        model.loss(features, torch.tensor([0, 1, 2])).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
 def test_labels_are_learnt_by_falling_frequency_with_parents_first():
     model, features = sharp_model(), torch.randn(3, 6).double()
     target = torch.tensor([[1, 2], [1, 0], [1, -1]])

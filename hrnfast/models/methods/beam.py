@@ -58,7 +58,9 @@ def beam_search(
     its product with the state once for all the extensions of a prefix.
     """
     search = _search_one if images.is_cpu and len(images) == 1 else _search_many
-    return search(rnn, images, width, keep, _Rules(shortest, longest, parents))
+    paths = search(rnn, images, width, keep, _Rules(shortest, longest, parents))
+    torch.clear_autocast_cache()  # its weights have no gradient, and the next loss would use them
+    return paths
 
 
 def _search_one(rnn: LabelRNN, image: Tensor, width: int, keep: int, rules: _Rules) -> Paths:

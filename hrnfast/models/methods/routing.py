@@ -90,7 +90,7 @@ class _NativeContract(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, u, w = ctx.saved_tensors
         if torch.is_grad_enabled():  # this pass will be differentiated itself
             return *torch.func.vjp(partial(_contract, agree=ctx.agree), x, u, w)[1](grad), None

@@ -92,13 +92,13 @@ def keywords(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's arguments as the library takes them: the taxonomy read, and weights as ``pretrained``."""
     settings = dict(arguments)
     settings["pretrained"] = settings.pop("weights") or settings["pretrained"]
-    hints = [settings.pop(name) for name in ("format", "ranks", "parent", "multiple_parents")]
+    format, ranks, *links = (settings.pop(name) for name in ("format", "ranks", "parent", "multiple_parents"))
     if settings["taxonomy"] is not None:
-        settings["taxonomy"] = reading(settings["taxonomy"], *hints).taxonomy
-    elif any(hints):
-        raise ValueError(
-            "--ranks, --format, --parent and --multiple-parents describe --taxonomy: give that too"
-        )
+        settings["taxonomy"] = reading(settings["taxonomy"], format, ranks, *links).taxonomy
+    elif format or any(links):
+        raise ValueError("--format, --parent and --multiple-parents describe --taxonomy: give that too")
+    elif ranks:  # of the label file
+        settings["ranks"] = [rank.strip() for rank in ranks.split(",")]
     return settings
 
 

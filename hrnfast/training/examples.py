@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -126,10 +127,10 @@ class Examples:
 
 
 def read_splits(
-    source: File, taxonomy: Taxonomy | None = None, features: Any = None
+    source: File, taxonomy: Taxonomy | None = None, features: Any = None, ranks: Sequence[str] | None = None
 ) -> tuple[Examples, Examples | None]:
     """The training and the validation samples of a label file, by its `split` column if it has one."""
-    labels = _read(source, taxonomy)
+    labels = _read(source, taxonomy, ranks)
     rows: dict[str, list[int]] = {role: [] for role in SPLITS}
     for row, split in enumerate(labels.splits):
         if split not in ROLES:
@@ -141,8 +142,8 @@ def read_splits(
     return Examples.of(labels.select(rows["train"]), features), validation
 
 
-def _read(source: File, taxonomy: Taxonomy | None) -> Labels:
-    labels = read_labels(source, taxonomy)
+def _read(source: File, taxonomy: Taxonomy | None, ranks: Sequence[str] | None = None) -> Labels:
+    labels = read_labels(source, taxonomy, ranks=ranks)
     if labels.unlabelled:
         log.warning("left out %d rows of %s that have no label", labels.unlabelled, source)
     return labels

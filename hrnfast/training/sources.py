@@ -1,6 +1,7 @@
 """Reading what the user gives to `train`, and refusing it early if it cannot be used."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from hrnfast.images import File
@@ -15,16 +16,18 @@ def read_samples(
     features: Any,
     validation: float | File | Examples | None,
     model: Method | None,
+    ranks: Sequence[str] | None = None,
 ) -> tuple[Examples, Examples | float | None]:
     """The training samples, and the validation samples or the share to set aside."""
     if taxonomy is not None and not isinstance(taxonomy, Taxonomy):
         taxonomy = Taxonomy.load(taxonomy)
     if isinstance(labels, Examples):
-        if taxonomy is not None or features is not None:
-            raise ValueError("Examples bring their own taxonomy and features")
+        if taxonomy is not None or features is not None or ranks is not None:
+            raise ValueError("Examples bring their own taxonomy, ranks and features")
         examples, marked = labels, None
     else:
-        examples, marked = read_splits(labels, taxonomy or (model.taxonomy if model else None), features)
+        taxonomy = taxonomy or (model.taxonomy if model else None)
+        examples, marked = read_splits(labels, taxonomy, features, ranks)
     if validation is None:
         return examples, marked
     if isinstance(validation, int | float):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -39,6 +40,7 @@ def train(
     output: File | None = None,
     *,
     taxonomy: File | Taxonomy | None = None,
+    ranks: Sequence[str] | None = None,
     features: Any = None,
     validation: float | File | Examples | None = None,
     **settings: Any,
@@ -48,6 +50,7 @@ def train(
     Args:
         labels: a label file, a folder of class folders, or `Examples`.
         taxonomy: the tree, if it is not just the one that the labels spell out.
+        ranks: the label file's rank columns, coarse to fine, where its header leaves a doubt.
         features: precomputed features for the rows of the label file: an array [n, F] or a .npy file.
         validation: samples that are never trained on, or the share of ``labels`` to set aside as such.
             By default a model on fixed features is cross-fitted and then trained on every sample, and any
@@ -60,7 +63,7 @@ def train(
     with torch.random.fork_rng(devices=[runtime.device] * (runtime.device.type == "cuda")):
         runtime.seed(options.seed)
         model = None if options.init is None else runs.load(options.init)
-        examples, held = read_samples(labels, taxonomy, features, validation, model)
+        examples, held = read_samples(labels, taxonomy, features, validation, model, ranks)
         if options.relabel:
             examples = examples.relabel(options.relabel, options.low_resolution)
         model = model or recipes.build(examples, options)

@@ -141,6 +141,16 @@ def test_the_command_takes_the_cures_that_an_ambiguous_taxonomy_asks_for(tmp_pat
     assert hrnfast.load(tmp_path / "run").taxonomy.path(1) == ("A", "y")
 
 
+def test_the_command_takes_the_rank_columns_of_a_label_file(tmp_path, command):
+    (tmp_path / "labels.csv").write_text("item,shelf,colour\nx,A,red\ny,A,blue\nz,B,red\nx,A,blue\n")
+    np.save(tmp_path / "x.npy", np.eye(4))
+    arguments = [tmp_path / "labels.csv", "--features", tmp_path / "x.npy"]
+    training = ["train", *arguments, "-o", tmp_path / "run", "--epochs", 1]
+    assert command(*training, "--ranks", "shelf,item").code == 0
+    assert hrnfast.load(tmp_path / "run").taxonomy.path(0) == ("A", "x")
+    assert "4 samples" in command("evaluate", tmp_path / "run", *arguments).out
+
+
 def test_data_frames_are_read_by_row(photos):
     frame = pd.DataFrame(np.random.default_rng(0).random((32, 40), np.float32))
     examples = Examples.read(photos, features=frame)

@@ -18,7 +18,7 @@ from hrnfast.deploy.graph import Graph
 
 TYPES = {torch.float32: TensorProto.FLOAT, torch.int64: TensorProto.INT64, torch.bool: TensorProto.BOOL}
 ELEMENTWISE = {name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Neg", "Exp", "Log")}
-ELEMENTWISE |= {"maximum": "Max", "bitwise_and": "And", "bitwise_not": "Not"}
+ELEMENTWISE |= {"bitwise_and": "And", "bitwise_not": "Not"}
 COMPARISONS = {"eq": "Equal", "lt": "Less", "gt": "Greater", "ge": "GreaterOrEqual"}
 REDUCTIONS = {"sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
 

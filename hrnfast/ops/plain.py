@@ -72,7 +72,8 @@ def marginals(scores: Tensor, plan: Plan, kind: str, allow: Tensor | None, log: 
     if not log:
         return _marginals(ends, none, plan)
     mass, forest = _subtrees(ends, plan, LOGSUMEXP)
-    return torch.where((mass == -math.inf) & (none == none), -math.inf, mass - passes.logaddexp(forest, none))
+    total = passes.logsumexp(torch.cat([forest, none], 1), 1)[:, None]
+    return torch.where((mass == -math.inf) & (none == none), -math.inf, mass - total)
 
 
 def _check_targets(target: Tensor, size: int, ignore_index: int) -> None:

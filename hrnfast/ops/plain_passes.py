@@ -12,6 +12,9 @@ from torch import Tensor
 
 from hrnfast.taxonomy.families import Families, Groups
 
+# TensorRT inlines a sum of gathers into the next, which doubles its code each time. A reduction ends that.
+MOST_INLINED = 5
+
 
 def masked(values: Tensor, keep: Tensor) -> Tensor:
     """-inf where ``keep`` is false. ONNX Runtime takes six times as long over a `where`."""
@@ -28,27 +31,27 @@ def _log(total: Tensor) -> Tensor:
     return total.clamp(min=0.5).log()
 
 
-def logsumexp(values: Tensor) -> Tensor:
-    """Over the last axis. Unlike torch's, its gradient is 0 rather than NaN where all are -inf."""
-    peak = values.detach().amax(-1, keepdim=True)
-    return peak.squeeze(-1) + _log((values - _finite(peak)).exp().sum(-1))
-
-
-def logaddexp(left: Tensor, right: Tensor) -> Tensor:
-    peak = torch.maximum(left, right).detach()
-    shift = _finite(peak)
-    return peak + _log((left - shift).exp() + (right - shift).exp())
+def logsumexp(values: Tensor, dim: int) -> Tensor:
+    """Unlike torch's, its gradient is 0 rather than NaN where all are -inf."""
+    peak = values.detach().amax(dim, keepdim=True)
+    return peak.squeeze(dim) + _log((values - _finite(peak)).exp().sum(dim))
 
 
 class Reduction(NamedTuple):
     identity: float
-    many: Callable[[Tensor], Tensor]  # over the last axis
-    pair: Callable[[Tensor, Tensor], Tensor]
+    along: Callable[[Tensor, int], Tensor]
+
+    def of(self, items: Tensor, table: Tensor) -> Tensor:
+        """[B, items] -> [B, rows]: over the items that each row of the table names."""
+        if table.shape[1] == 1:
+            return items.index_select(1, table[:, 0])
+        table, dim = (table.T, 1) if table.shape[1] <= 4 else (table, 2)  # a short last axis is slow
+        return self.along(items.index_select(1, table.flatten()).unflatten(1, table.shape), dim)
 
 
-SUM = Reduction(0.0, lambda values: values.sum(-1), torch.add)
-MAX = Reduction(-math.inf, lambda values: values.amax(-1), torch.maximum)
-LOGSUMEXP = Reduction(-math.inf, logsumexp, logaddexp)
+SUM = Reduction(0.0, torch.sum)
+MAX = Reduction(-math.inf, torch.amax)
+LOGSUMEXP = Reduction(-math.inf, logsumexp)
 
 
 def padded(values: Tensor, blank: float) -> Tensor:
@@ -57,10 +60,8 @@ def padded(values: Tensor, blank: float) -> Tensor:
 
 def reduce_groups(items: Tensor, groups: Groups, reduction: Reduction) -> Tensor:
     """[B, items] -> [B, groups]"""
-    items, parts = padded(items, reduction.identity), []
-    for bucket in groups.buckets:
-        members = items.index_select(1, bucket.flatten())
-        parts.append(members if bucket.shape[1] == 1 else reduction.many(members.unflatten(1, bucket.shape)))
+    items = padded(items, reduction.identity)
+    parts = [reduction.of(items, bucket) for bucket in groups.buckets]
     parts.append(torch.full_like(items[:, :1], reduction.identity))
     return torch.cat(parts, 1).index_select(1, groups.rows)
 
@@ -73,8 +74,11 @@ def with_heads(values: Tensor, of_heads: Tensor, families: Families) -> Tensor:
 def _sums_to_heads(values: Tensor, families: Families) -> Tensor:
     """[B, F]: the sum from the top down to each family's head. Each jump doubles the levels summed."""
     sums = padded(values, 0).index_select(1, families.heads)
-    for jump in families.jumps:
-        sums = sums + sums.index_select(1, jump)
+    for count, jump in enumerate(families.jumps):
+        above = sums.index_select(1, jump)
+        sums = (
+            sums + above if count < MOST_INLINED else torch.cat([sums, above], 1).unflatten(1, (2, -1)).sum(1)
+        )
     return sums
 
 
@@ -85,8 +89,8 @@ def path_sum(values: Tensor, families: Families) -> Tensor:
 def reduce_below_heads(values: Tensor, families: Families, reduction: Reduction) -> Tensor:
     """[B, F]: over each head and all below it. Column 0 is over the whole forest."""
     stages = [padded(reduce_groups(values, families.head_and_leaves, reduction), reduction.identity)]
-    for left, right in families.subtrees.joins:
-        stages.append(reduction.pair(stages[-1].index_select(1, left), stages[-1].index_select(1, right)))
+    for halves in families.subtrees.joins:
+        stages.append(reduction.of(stages[-1], halves))
     return torch.cat(stages, 1).index_select(1, families.subtrees.rows)
 
 

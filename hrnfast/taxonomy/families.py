@@ -28,7 +28,7 @@ class Ranges(NamedTuple):
     blanked, and rounding cannot put a range of positive items below a range inside it.
     """
 
-    joins: tuple[tuple[Tensor, Tensor], ...]  # for each later stage, its pieces' left and right halves
+    joins: tuple[Tensor, ...]  # [pieces, 2] for each later stage: the halves' places in the stage before
     rows: Tensor  # each range's place in the joined stages
 
 
@@ -43,7 +43,7 @@ class Families(NamedTuple):
 
 
 def as_table(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(array, np.int64))
+    return torch.from_numpy(np.array(array, np.int64, order="C"))
 
 
 def families_of(parents: np.ndarray, enter: np.ndarray, leave: np.ndarray) -> Families:
@@ -109,8 +109,6 @@ def _ranges(stops: np.ndarray) -> Ranges:
         middle = (start >> stage << stage) + (1 << stage - 1)
         halves = np.append(piece(start, np.minimum(stop, middle)), piece(np.maximum(start, middle), stop))
     tables.append(halves // base)
-    joins = [table.reshape(2, -1) for table in tables[:0:-1]]
-    offsets = np.cumsum([0, base, *(join.shape[1] for join in joins)])
-    return Ranges(
-        tuple((as_table(left), as_table(right)) for left, right in joins), as_table(rows + offsets[stage_of])
-    )
+    joins = [table.reshape(2, -1).T for table in tables[:0:-1]]
+    offsets = np.cumsum([0, base, *map(len, joins)])
+    return Ranges(tuple(map(as_table, joins)), as_table(rows + offsets[stage_of]))

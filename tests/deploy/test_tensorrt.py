@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 
-from hrnfast import Decoder, Predictor, export_onnx
+from hrnfast import Decoder, Predictor, Taxonomy, export_onnx
 from hrnfast.deploy import Engine, build_engine, engine, export_bundle, tracing
 from hrnfast.deploy.export import checked_graph, with_decoder
 from hrnfast.deploy.pipeline import Pipeline
@@ -52,6 +52,12 @@ def test_an_engine_builds_from_a_graph_that_is_right(kind, precision):
     assert precision in {array.dtype.name for array in constants.values() if array.ndim == 4}
     zeros = [constants[node.input[2]] for node in proto.graph.node if node.op_type == "DequantizeLinear"]
     assert all(zero.dtype == "int8" and not zero.any() for zero in zeros)  # all that TensorRT takes
+
+
+def test_a_deep_trees_passes_are_not_inlined_into_each_other(tmp_path):
+    chain = Taxonomy.from_parents([*range(1, 5000), -1])
+    export_onnx(Decoder(chain), torch.zeros(1, len(chain)), tmp_path / "chain.onnx")
+    assert len(build_engine(tmp_path / "chain.onnx")) < 30e6  # inlined, they take over 100 MB
 
 
 def test_a_refused_graph_gives_tensorrts_reason():

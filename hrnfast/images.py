@@ -18,8 +18,6 @@ from torch import Tensor
 
 from hrnfast.taxonomy.columns import IMAGE_SUFFIXES
 
-# Pillow reads no HEIC, but a phone's photos are to be reported rather than passed over.
-SUFFIXES = {*IMAGE_SUFFIXES, ".jfif", ".heic", ".heif"}
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")  # not EPS, which would run Ghostscript
 MOST_THREADS = 8
 UPRIGHT = {  # what undoes each Exif orientation
@@ -104,7 +102,7 @@ def _images_in(folder: Path, above: set[Path]) -> Iterator[Path]:
         yield folder
         return
     for name in sorted(files):
-        if not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES:
+        if not name.startswith(".") and Path(name).suffix.lower() in IMAGE_SUFFIXES:
             yield folder / name
     for name in sorted(folders):
         if not name.startswith("."):

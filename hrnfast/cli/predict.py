@@ -40,13 +40,13 @@ def predict(
     from hrnfast.deploy.answering import Answerer
     from hrnfast.deploy.inputs import feature_batches, image_files
     from hrnfast.deploy.predictor import Predictor
-    from hrnfast.images import SUFFIXES
     from hrnfast.taxonomy.answers import Answers
+    from hrnfast.taxonomy.columns import IMAGE_SUFFIXES
     from hrnfast.taxonomy.lists import read_mask
     from hrnfast.taxonomy.output import csv_writer, refuse_overwriting
 
     refuse_overwriting(output, allow, *images)
-    if output and output.suffix.lower() in SUFFIXES:  # as in `predict RUN -o *.jpg`
+    if output and output.suffix.lower() in IMAGE_SUFFIXES:  # as in `predict RUN -o *.jpg`
         raise ValueError(f"{output} names an image: give a CSV file as the output")
     predictor = Predictor(
         run, device=device, threshold=threshold, accuracy=accuracy, batch_size=batch_size, half=half

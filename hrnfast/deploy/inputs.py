@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hrnfast.images import File, find_images
 from hrnfast.models.method import Method
+from hrnfast.saved_scores import mapped
 from hrnfast.taxonomy import columns
 from hrnfast.taxonomy.table import blaming, read_rows
 
@@ -35,15 +36,8 @@ def _listed(path: Path) -> list[Path]:
 
 def feature_batches(path: Path, batch_size: int) -> Iterator[tuple[list[int], Tensor]]:
     """(row numbers, rows) of a .npy file of features."""
-
-    def mapped() -> np.ndarray:  # afresh for each batch: the pages of one long-lived map add up
-        try:
-            return np.atleast_2d(np.lib.format.open_memmap(path, mode="r"))
-        except ValueError as error:
-            raise ValueError(f"this model reads features, and {path} is no .npy file of numbers") from error
-
-    for start in range(0, len(mapped()), batch_size):
-        rows = np.array(mapped()[start : start + batch_size], np.float32)
+    for start in range(0, len(mapped(path)), batch_size):
+        rows = np.array(mapped(path)[start : start + batch_size], np.float32)
         yield list(range(start, start + len(rows))), torch.from_numpy(rows)
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,7 +47,9 @@ def test_streamlining_changes_no_score(backbone):
     model.trunk.set_size(SIZE)
     fast, inputs = streamlined(settled(model), torch.float32), torch.randn(3, 3, SIZE, SIZE)
     torch.testing.assert_close(fast(inputs), model(inputs), atol=1e-3, rtol=1e-3)
-    assert not any(isinstance(part, torch.nn.BatchNorm2d) for part in fast.modules())
+    with mock.patch("torch.batch_norm", wraps=torch.batch_norm) as unfolded:
+        fast(inputs)
+    assert {call.args[0].dim() for call in unfolded.call_args_list} == {2}  # those after pooling
 
 
 @pytest.mark.parametrize("images", [pixels(2).float(), pixels(2)[0], pixels(2).permute(0, 2, 3, 1)])
@@ -79,6 +83,23 @@ def test_command_writes_one_table_for_run_and_bundle(run, bundle, photos, comman
     for one, other in zip(ours, theirs, strict=True):
         assert (one["lineage"], one["top1"]) == (other["lineage"], other["top1"])
         assert float(one["confidence"]) == pytest.approx(float(other["confidence"]), abs=1e-4)
+
+
+def test_the_top_columns_show_display_names(command, tmp_path):
+    tree = hrnfast.Taxonomy.from_parents([2, 2, -1], ["n1", "n2", "n3"], display_names=["cat", "dog", "pet"])
+    runs.save(method_class("flat")(tree, 4, False), tmp_path / "run")
+    np.save(tmp_path / "features.npy", np.zeros((1, 4)))
+    [row] = table(command("predict", tmp_path / "run", tmp_path / "features.npy", "--top", 2).out)
+    assert {(row[top], row[f"{top}_display_name"]) for top in ("top1", "top2")} == {
+        ("n1", "cat"),
+        ("n2", "dog"),
+    }
+
+
+def test_a_file_name_that_is_no_utf8_keeps_its_bytes(bundle, photos, command, tmp_path):
+    shutil.copy(photos / "00.jpg", tmp_path / os.fsdecode(b"m\xe9sange.jpg"))
+    assert command("predict", bundle, tmp_path, "-o", tmp_path / "out.csv").code == 0
+    assert b"m\xe9sange.jpg," in (tmp_path / "out.csv").read_bytes()
 
 
 def test_one_bad_image_costs_one_row(bundle, photos, command, tmp_path):

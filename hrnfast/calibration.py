@@ -137,10 +137,12 @@ class _HeldOut:
         self.scores, self.taxonomy, self.kind = scores, taxonomy.to(scores.device), kind
         self.tree = Relations(self.taxonomy)
         self.target = self.tree.checked(target, "target")
-        if self.target.shape != scores.shape[:1]:
-            raise ValueError(f"target must have shape [{len(scores)}], got {list(self.target.shape)}")
+        unseen = torch.zeros(len(scores)) if unseen is None else torch.as_tensor(unseen)
+        for name, values in ("target", self.target), ("unseen", unseen):
+            if values.shape != scores.shape[:1]:
+                raise ValueError(f"{name} must have shape [{len(scores)}], got {list(values.shape)}")
         self.fine = self.tree.is_leaf[self.target]
-        self.unseen = self.fine & (False if unseen is None else unseen.to(self.fine.device))
+        self.unseen = self.fine & unseen.to(self.fine)
         if len(broken := (~(scores.amax(1) < math.inf) & (self.target >= 0)).nonzero()):
             raise ValueError(f"cannot calibrate: row {int(broken[0])} of the scores holds NaN or +inf")
 

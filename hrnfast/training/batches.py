@@ -1,4 +1,4 @@
-"""Samples as batches on the device."""
+"""Samples as batches on the device. ``preprocessing`` is None for features."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def raw_batches(
     rows = rows.to(examples.inputs.device)
     for start in range(0, len(rows), batch_size):
         batch = examples.inputs[rows[start : start + batch_size]].to(device)
-        yield batch if preprocessing is None or examples.has_features else _resized(batch, preprocessing)
+        yield batch if preprocessing is None else _resized(batch, preprocessing)
 
 
 def plain_batches(
@@ -42,10 +42,7 @@ def plain_batches(
 ) -> Iterator[Tensor]:
     """The inputs at ``rows`` as a model takes them, with no augmentation."""
     for batch in raw_batches(examples, rows, batch_size, preprocessing, device):
-        if preprocessing is None or examples.has_features:
-            yield batch.float()
-        else:
-            yield preprocessing.normalize(preprocessing.crop(batch))
+        yield batch.float() if preprocessing is None else preprocessing.normalize(preprocessing.crop(batch))
 
 
 def uncropped(preprocessing: Preprocessing) -> Preprocessing:

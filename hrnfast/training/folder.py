@@ -34,6 +34,7 @@ class Folder:
         self.options, self.runtime = options, runtime
         self.writes = path is not None and runtime.main
         self.writer: Any = None
+        self.settings: dict[str, Any] = {}
         self.new = self.path is not None and not self.path.exists()
         if self.path is None or self.new:
             return
@@ -58,8 +59,7 @@ class Folder:
         """Take the folder for a run with these ``settings``. False if that run has finished already."""
         if self.path is None:
             return True
-        settings = json.loads(json.dumps({"version": VERSION, **settings}, default=os.fspath))
-        self.settings = settings
+        self.settings = json.loads(json.dumps({"version": VERSION, **settings}, default=os.fspath))
         started, finished = self.work(SETTINGS).exists(), (self.path / runs.DESCRIPTION).exists()
         resuming = self.options.resume and (started or finished)
         if resuming and started:
@@ -74,7 +74,7 @@ class Folder:
                 for old in self.logs.glob("events.out.tfevents.*"):
                     old.unlink()
                 with replacing(self.work(SETTINGS)) as file:
-                    file.write_text(json.dumps(settings), encoding="utf-8")
+                    file.write_text(json.dumps(self.settings), encoding="utf-8")
         self.runtime.barrier()
         return started or not resuming
 

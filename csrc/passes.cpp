@@ -25,13 +25,12 @@ const VectorWidth* cpu_width = nullptr;  // null for the GPU's program on host t
 LayoutRules gpu_rules = kGpuRules;
 
 struct Tree {
-  explicit Tree(Forest source) : forest(std::move(source)), whole(forest, kCpuRules) {}
+  explicit Tree(Forest source) : forest(std::move(source)), whole(forest) {}
 
   const TiledLayout& tiled() { return cut ? *cut : cut.emplace(forest, gpu_rules); }
 
   Forest forest;
-  Layout whole;
-  Tables tables = whole.tables([](const auto& table) { return table.data(); });
+  CpuTree whole;
   std::optional<TiledLayout> cut;
   std::map<int, std::shared_ptr<DeviceTables>> devices;
 };
@@ -79,10 +78,11 @@ int64_t run(const QueueArgument& where, int64_t handle, const Call& call) {
     throw std::runtime_error("hrnfast was built without CUDA");
 #endif
   }
-  check_targets(call, tree->tables.nodes);
-  if (const VectorWidth* width = cpu_width) {
+  check_targets(call, tree->forest.parent.size());
+  if (cpu_width || call.masked_gradient()) {
+    const VectorWidth& width = cpu_width ? *cpu_width : vector_widths()[0];
     py::gil_scoped_release unlocked;
-    run_on_cpu(*width, tree->tables, call);
+    run_on_cpu(width, tree->whole, call);
   } else {
     run_on_host_team(tree->tiled(), call);
   }

@@ -45,7 +45,7 @@ const std::vector<VectorWidth>& vector_widths() {
 namespace {
 
 constexpr int64_t kThreadWork = 1 << 14;       // scores; waking a thread for fewer costs more than it saves
-constexpr int64_t kAcrossRowsBytes = 6 << 20;  // a vector of rows must keep its scratch in cache
+constexpr size_t kAcrossRowsNodes = 96 << 10;  // a vector of rows must keep its scratch in cache
 constexpr int64_t kHugePage = 2 << 20;
 
 // Fresh memory faults once a page, which costs more than our arithmetic unless the pages are huge.
@@ -81,24 +81,31 @@ struct Alone {
 
 // Both ways of filling a vector do the same arithmetic, so no result depends on the batch around it.
 template <class T>
-void run_rows(const VectorWidth& width, const Tables& tree, const Call& call) {
-  const int64_t lanes = width.bytes / sizeof(T), slots = tree.tiles->slots * (call.paired() ? 2 : 1);
+void run_rows(const VectorWidth& width, const CpuTree& layouts, const Call& call) {
+  const Tables& tree = layouts.one_row;
+  const int64_t lanes = width.bytes / sizeof(T);
   const int64_t fewest = std::max<int64_t>(2, lanes / 2);  // rows for which a vector of rows pays
-  int64_t vector_rows = int64_t(tree.tiles->slots) * width.bytes <= kAcrossRowsBytes ? call.rows : 0;
+  int64_t vector_rows = layouts.many_rows ? call.rows : 0;
   if (vector_rows % lanes < fewest) vector_rows -= vector_rows % lanes;
   const int64_t vectors = (vector_rows + lanes - 1) / lanes, tasks = vectors + call.rows - vector_rows;
   const int64_t threads = call.rows * tree.nodes < 2 * kThreadWork ? 1 : thread_count();
   const bool share_rows = !vectors && tasks < threads && tree.section_count > 1;
 
+  const int64_t cells =
+      std::max<int64_t>(tree.tiles->slots, vectors ? layouts.many_rows->tiles->slots * lanes : 0);
+  const int64_t arrays = cells * (call.paired() ? 2 : 1) * sizeof(T);
+  const int32_t blocks = 2 * std::min(call.k, tree.nodes) + int32_t(std::sqrt(tree.nodes)) / 2;
+  const int64_t peaks = int64_t(blocks) * (vectors ? lanes : 1) * sizeof(T);
+
   std::atomic<int64_t> next = 0;
   const auto work = [&](int64_t, int64_t) {
-    const int64_t height = vectors ? lanes : 1, arrays = slots * height * sizeof(T);
-    char* room = scratch(arrays + height * std::min(call.k, tree.nodes) * sizeof(Candidate<T>));
+    char* room = scratch(arrays + peaks + blocks * sizeof(Candidate<T>));
     for (int64_t task; room && (task = next++) < tasks;) {
       const bool across = task < vectors;
       const int64_t row = across ? task * lanes : vector_rows + task - vectors;
       const int32_t rows = across ? std::min(lanes, vector_rows - row) : 1;
-      width.kernel(tree, call, {row, rows, across, share_rows, room, room + arrays});
+      width.kernel(across ? *layouts.many_rows : tree, call,
+                   {row, rows, across, share_rows, blocks, room, room + arrays, room + arrays + peaks});
     }
   };
   parallel_for(share_rows ? 1 : std::min(threads, tasks), 1, work);
@@ -106,24 +113,34 @@ void run_rows(const VectorWidth& width, const Tables& tree, const Call& call) {
 }
 
 template <class T>
-void run(const VectorWidth& width, const Tables& tree, Call& call) {
+void run(const VectorWidth& width, const CpuTree& tree, Call& call) {
   if (call.op != Op::kLoss) return run_rows<T>(width, tree, call);
   Alone alone;
   double total_weight;
   std::vector<T> row_loss(call.row_loss ? 0 : call.rows);
   call.total_weight = &total_weight;
   if (!call.row_loss) call.row_loss = row_loss.data();
-  begin_loss<T>(alone, tree, call);
+  begin_loss<T>(alone, tree.one_row, call);
   run_rows<T>(width, tree, call);
   if (call.loss) finish_loss<T>(alone, call);
 }
 
 }  // namespace
 
-void run_on_cpu(const VectorWidth& width, const Tables& tree, Call call) {
-  const int64_t out_bytes =
-      call.rows * call.out.stride * (call.out.dtype < Dtype::kFloat16 ? 4 << call.wide() : 2);
-  if (out_bytes >= 8 * kHugePage) ask_for_huge_pages(call.out.data, out_bytes);
+CpuTree::CpuTree(const Forest& forest, LayoutRules rules) {
+  const auto in_place = [](const auto& table) { return table.data(); };
+  one_row = interleaved_.emplace(forest, rules).tables(in_place);
+  rules.interleave = rules.level = 1;
+  if (forest.parent.size() <= kAcrossRowsNodes) many_rows = dense_.emplace(forest, rules).tables(in_place);
+}
+
+void run_on_cpu(const VectorWidth& width, const CpuTree& tree, Call call) {
+  const auto prepare = [&](void* output, int64_t row_bytes) {
+    if (output && call.rows * row_bytes >= 8 * kHugePage) ask_for_huge_pages(output, call.rows * row_bytes);
+  };
+  prepare(call.out.data, call.out.stride * (call.out.dtype < Dtype::kFloat16 ? 4 << call.wide() : 2));
+  prepare(call.path, tree.one_row.max_depth * 8),
+      prepare(call.prob, tree.one_row.max_depth * 4 << call.wide());
   call.wide() ? run<double>(width, tree, call) : run<float>(width, tree, call);
 }
 

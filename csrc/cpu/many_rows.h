@@ -30,11 +30,19 @@ class ManyRows : public CpuTile<ManyRows<T>, T, Simd<T>::kLanes> {
     }
     alignas(64) T buffer[kLanes][kChunk];
     in_chunks<kLanes>(0, width, [&](int32_t begin, int count) {
+      if (!source.stride) {  // one row serves all
+        const T* row = Columns<T>::read(source, 0, begin, count, buffer[0]);
+        for (int i = 0; i < count; ++i) {
+          V& slot = at(array, slots[begin + i]);
+          slot = combine(slot, Math::all(row[i]));
+        }
+        return;
+      }
       const T* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        const bool fresh = lane == 0 || (lane < task.rows && source.stride);
-        rows[lane] =
-            fresh ? Columns<T>::read(source, task.first_row + lane, begin, count, buffer[lane]) : rows[0];
+        rows[lane] = lane < task.rows
+                         ? Columns<T>::read(source, task.first_row + lane, begin, count, buffer[lane])
+                         : rows[0];
       }
       for (int i = 0; i < count; i += kLanes) {
         V square[kLanes];
@@ -58,7 +66,7 @@ class ManyRows : public CpuTile<ManyRows<T>, T, Simd<T>::kLanes> {
     in_chunks<kLanes>(0, by_column ? tree.columns : tree.nodes, [&](int32_t begin, int count) {
       T* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        rows[lane] = lane < task.rows
+        rows[lane] = lane < task.rows && !(task.answered >> lane & 1)
                          ? Columns<T>::destination(sink, task.first_row + lane, begin, count, buffer[lane])
                          : buffer[lane];
       }
@@ -93,29 +101,19 @@ class ManyRows : public CpuTile<ManyRows<T>, T, Simd<T>::kLanes> {
     return sums;
   }
 
-  template <class Emit>
-  void select(Array array, int32_t bits, int32_t wanted, T floor, Emit emit) const {
-    Shortlist<T> lists[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) lists[lane] = this->shortlist(lane, floor);
-    V bar = Math::all(floor);
-    I bar_node = I{} + INT32_MAX;
-    for (int32_t slot = 0, end = this->shape().slots; slot < end; ++slot) {
-      if ((tree.slot_tag[slot] & bits) != wanted || !Math::any(at(array, slot) >= bar)) continue;
-      const V keys = at(array, slot);
-      const int32_t node = tree.slot_node[slot];
-      const I beats = (keys > bar) | ((keys == bar) & (bar_node > node));
-      if (!Math::any(beats)) continue;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (!beats[lane]) continue;
-        lists[lane].offer({keys[lane], node});
-        bar[lane] = lists[lane].bar.key, bar_node[lane] = lists[lane].bar.node;
-      }
-    }
-    this->each_row([&](int lane, int64_t row) { lists[lane].report(row, call.k, emit); });
-  }
-
  private:
   static HRN_INLINE V& at(Array array, int32_t slot) { return reinterpret_cast<V*>(array)[slot]; }
+
+  void find_peak(Array array, Span span, int32_t bits, int32_t wanted, T* out) const {
+    const V none = Math::all(-kInf<T>);
+    const auto key = [&](int32_t slot) {
+      return ((I{} + tree.slot_tag[slot]) & bits) == wanted ? at(array, slot) : none;
+    };
+    V even = none, odd = Math::larger(key(span.end - 1), none);  // two chains hide each other's latency
+    for (int32_t slot = span.begin; slot + 1 < span.end; slot += 2)
+      even = Math::larger(key(slot), even), odd = Math::larger(key(slot + 1), odd);
+    Math::store(out, Math::larger(even, odd));
+  }
 
   // A fixed width of 0 means any.
   template <int kWidth>
@@ -129,33 +127,36 @@ class ManyRows : public CpuTile<ManyRows<T>, T, Simd<T>::kLanes> {
     HRN_INLINE auto children(Array array, V pad) const {
       return Children<Family, Array, V>{*this, array, pad};
     }
-    HRN_INLINE V child(Array array, int j, V) const { return at(array + int64_t(j) * kStep, first); }
-    HRN_INLINE void set_child(Array array, int j, V value) const {
-      at(array + int64_t(j) * kStep, first) = value;
-    }
+    HRN_INLINE V child(Array array, int j, V) const { return at(array, first + j); }
+    HRN_INLINE void set_child(Array array, int j, V value) const { at(array, first + j) = value; }
     HRN_INLINE bool has(Shape flag) const { return shape & flag; }
     HRN_INLINE I is(I position) const { return position == tree.family_enter[index]; }
     HRN_INLINE I above(I position) const {
       return (position > tree.family_enter[index]) & (position < tree.family_leave[index]);
     }
+    HRN_INLINE I within(I begin, I end) const {
+      return (begin <= tree.family_owner[index]) & (end > tree.family_owner[index]);
+    }
   };
   static constexpr int kAhead = 32;
-  static constexpr int kStep = kCpuRules.interleave * kLanes;
 
   // Families come largest first, and most have one child or two.
   template <class Step>
-  __attribute__((flatten)) void run_level(int32_t level, const Step step) const {
+  __attribute__((flatten)) V run_level(int32_t level, const Step step, V peak) const {
     const Span span = this->families(level);
     int32_t f = span.begin;
     const auto run = [&, tables = tree](auto width, int least) {
       for (; f < span.end && (tables.family_shape[f] & kSizeBits) >= least; ++f) {
-        step(
-            Family<width>{tables, f, tables.family_entry[f], tables.family_first[f], tables.family_shape[f]});
+        Base::visit(
+            step,
+            Family<width>{tables, f, tables.family_entry[f], tables.family_first[f], tables.family_shape[f]},
+            peak);
       }
     };
     run(std::integral_constant<int, 0>{}, 3);
     run(std::integral_constant<int, 2>{}, 2);
     run(std::integral_constant<int, 1>{}, 1);
+    return peak;
   }
 };
 

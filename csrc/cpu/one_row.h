@@ -21,6 +21,8 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
     each_chunk(by_column, [&](int32_t begin, int count, const int32_t* slots, T* buffer) {
       const T* row = Columns<T>::read(source, task.first_row, begin, count, buffer);
       for (int i = 0; i < count; i += kLanes) {
+        // Stores that miss the cache keep the processor from reading ahead by itself.
+        __builtin_prefetch(row + i + kAhead), __builtin_prefetch(slots + i + kAhead);
         Math::scatter(array, slots + i, combine(Math::gather(array, slots + i), Math::load(row + i)));
       }
     });
@@ -45,31 +47,27 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
   template <class Term>
   typename Base::Sums sum(Term term) const {
     typename Base::Sums sums{};
-    run_families(0, tree.level_start[this->shape().levels.end], [&](const Family& f) {
+    const auto add = [&](const Family& f) {
       const V part = term(f);
       for (int lane = 0; lane < kLanes; ++lane) sums.lane[0] += part[lane];
-    });
+    };
+    for (int32_t level = 0; level < this->shape().levels.end; ++level) run_level(level, add, V{});
     return sums;
-  }
-
-  template <class Emit>
-  void select(Array array, int32_t bits, int32_t wanted, T floor, Emit emit) const {
-    Shortlist<T> list = this->shortlist(0, floor);
-    for (int32_t slot = 0, end = this->shape().slots; slot < end; slot += kLanes) {
-      const I high = Math::load(array + slot) >= list.bar.key;
-      if (!Math::any(high) || !Math::any(high & ((Math::load(tree.slot_tag + slot) & bits) == wanted)))
-        continue;
-      for (int32_t s = slot; s < slot + kLanes; ++s) {
-        if ((tree.slot_tag[s] & bits) == wanted) list.offer({array[s], tree.slot_node[s]});
-      }
-    }
-    list.report(task.first_row, call.k, emit);
   }
 
  private:
   static constexpr int kGroup = kCpuRules.interleave;
-  static constexpr int32_t kGrain = 1 << 14;
+  static constexpr int32_t kGrain = 1 << 14, kAhead = 512;
   static constexpr int32_t kDump = 1;  // a slot that nothing reads
+
+  void find_peak(Array array, Span span, int32_t bits, int32_t wanted, T* out) const {
+    V peak = Math::all(-kInf<T>);
+    for (int32_t slot = span.begin; slot < span.end; slot += kLanes) {
+      const I counts = (Math::load(tree.slot_tag + slot) & bits) == wanted;
+      peak = Math::larger(counts ? Math::load(array + slot) : Math::all(-kInf<T>), peak);
+    }
+    *out = Math::largest_lane(peak);
+  }
 
   struct Family {
     const Tables& tree;
@@ -97,6 +95,10 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
       return (position > Math::load(tree.family_enter + index)) &
              (position < Math::load(tree.family_leave + index));
     }
+    HRN_INLINE I within(I begin, I end) const {
+      const I owner = Math::load(tree.family_owner + index);
+      return (begin <= owner) & (end > owner);
+    }
   };
 
   // Calls body(begin, end) on parts of the span that start at whole groups.
@@ -122,15 +124,12 @@ class OneRow : public CpuTile<OneRow<T>, T, 1> {
   }
 
   template <class Step>
-  __attribute__((flatten)) void run_families(int32_t begin, int32_t end, const Step step) const {
-    for (const Tables tables = tree; begin < end; begin += kLanes) {
-      if (tables.family_shape[begin]) step(Family{tables, begin});
+  __attribute__((flatten)) V run_level(int32_t level, const Step step, V peak) const {
+    const Tables tables = tree;
+    for (auto [f, end] = this->families(level); f < end; f += kLanes) {
+      if (tables.family_shape[f]) Base::visit(step, Family{tables, f}, peak);
     }
-  }
-
-  template <class Step>
-  void run_level(int32_t level, const Step& step) const {
-    run_families(this->families(level).begin, this->families(level).end, step);
+    return peak;
   }
 };
 

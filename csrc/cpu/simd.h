@@ -39,6 +39,21 @@ struct Simd {
     return a > b ? a : b;
   }
 
+  static HRN_INLINE V smaller(V a, V b) {
+#if HRN_VECTOR_BYTES == 64
+    if constexpr (kSingle) return _mm512_min_ps(a, b);
+#elif HRN_VECTOR_BYTES == 32
+    if constexpr (kSingle) return _mm256_min_ps(a, b);
+#endif
+    return a < b ? a : b;
+  }
+
+  static HRN_INLINE T largest_lane(V x) {
+    T peak = -kInf<T>;
+    for (int lane = 0; lane < kLanes; ++lane) peak = x[lane] > peak ? x[lane] : peak;
+    return peak;
+  }
+
   static HRN_INLINE bool any(I mask) {
 #if HRN_VECTOR_BYTES == 64
     return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
@@ -51,7 +66,7 @@ struct Simd {
 #endif
   }
 
-  // For x <= 0. 2^r on [0, 1] has positive coefficients and exact ends, so that exp never decreases.
+  // For x <= 80. 2^r on [0, 1] has positive coefficients and exact ends, so that exp never decreases.
   static HRN_INLINE V exp(V x) {
     const V power = x * T(1.4426950408889634);
 #if HRN_VECTOR_BYTES == 64
@@ -74,14 +89,39 @@ struct Simd {
            (__builtin_convertvector(k, V) * T(0.6931471805599453) + (x - x));  // x - x keeps a NaN
   }
 
-  static HRN_INLINE V gather(const T* from, const int32_t* at) { return gather(from, at, Lanes{}); }
+  // The gather instructions are slower than single loads, on AMD and on Intel with current microcode.
+  static HRN_INLINE V gather(const T* from, const int32_t* at) {
+#if HRN_VECTOR_BYTES == 64
+    if constexpr (kSingle) {  // a masked broadcast needs no shuffle
+      V even{}, odd{};
+#pragma GCC unroll 8
+      for (int lane = 0; lane < kLanes; lane += 2) {
+        const auto two = read<uint64_t>(at + lane);
+        const __mmask16 both = 3 << lane;
+        asm("vbroadcastss %1, %0%{%2%}" : "+v"(even) : "m"(from[uint32_t(two)]), "Yk"(both));
+        asm("vbroadcastss %1, %0%{%2%}" : "+v"(odd) : "m"(from[two >> 32]), "Yk"(both));
+      }
+      return _mm512_mask_blend_ps(0xaaaa, even, odd);
+    }
+#endif
+    return gather(from, at, Lanes{});
+  }
 
   static HRN_INLINE void scatter(T* to, const int32_t* at, V value) {
     T lanes[kLanes];
     store(lanes, value);
     asm("" : "+m"(lanes));  // a trip through memory is cheaper than extracting each lane
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) to[at[lane]] = lanes[lane];
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes; lane += 2) {
+      const auto two = read<uint64_t>(at + lane);
+      if constexpr (kSingle) {  // integer registers have more load ports, and take two lanes at once
+        auto bits = read<uint64_t>(lanes + lane);
+        asm("" : "+r"(bits));
+        to[uint32_t(two)] = bits_as<T>(uint32_t(bits)), to[two >> 32] = bits_as<T>(uint32_t(bits >> 32));
+      } else {
+        to[at[lane]] = lanes[lane], to[at[lane + 1]] = lanes[lane + 1];
+      }
+    }
   }
 
   template <int kBlock = kLanes / 2>

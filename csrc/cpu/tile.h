@@ -1,98 +1,16 @@
-// What the two CPU tiles share: per-row access, conversion of dtypes, and the best k of a row.
+// What the two CPU tiles share: per-row access, the sweeps, and the best k of a row.
 #pragma once
 
 #include <algorithm>
+#include <mutex>
 
 #include "../parallel.h"
 #include "../tree/programs.h"
 #include "backend.h"
-#include "simd.h"
+#include "columns.h"
+#include "shortlist.h"
 
 namespace hrnfast::HRN_ISA {
-
-constexpr int kChunk = 256;  // columns converted at a time
-
-// Calls body(begin, count) on runs of whole vectors, then on what is left.
-template <int kLanes, class Body>
-HRN_INLINE void in_chunks(int32_t begin, int32_t end, Body body) {
-  for (int32_t count; begin < end; begin += count) {
-    count = end - begin < kLanes ? end - begin : end - begin < kChunk ? (end - begin) & -kLanes : kChunk;
-    body(begin, count);
-  }
-}
-
-// Columns of a row as whole vectors of T: in place where they are that, else through a buffer.
-template <class T>
-struct Columns {
-  static constexpr Dtype kDtype = sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64;
-
-  static HRN_INLINE bool in_place(const Matrix& matrix, int count) {
-    return matrix.dtype == kDtype && matrix.step == 1 && count >= Simd<T>::kLanes;
-  }
-
-  static HRN_INLINE const T* read(const Matrix& from, int64_t row, int32_t begin, int count, T* buffer) {
-    if (in_place(from, count)) return from.row<T>(row) + begin;
-    convert_in(from, row, begin, count, buffer);
-    return buffer;
-  }
-
-  static HRN_INLINE T* destination(const Matrix& to, int64_t row, int32_t begin, int count, T* buffer) {
-    return in_place(to, count) ? to.row<T>(row) + begin : buffer;
-  }
-
-  static __attribute__((noinline)) void flush(const Matrix& to, int64_t row, int32_t begin, int count,
-                                              const T* buffer) {
-    if (to.dtype == Dtype::kFloat16) return copy(buffer, to.row<Float16>(row) + begin, count);
-    if (to.dtype == Dtype::kBfloat16) return copy(buffer, to.row<Bfloat16>(row) + begin, count);
-    copy(buffer, to.row<T>(row) + begin, count);
-  }
-
- private:
-  template <class From, class To>
-  static HRN_INLINE void copy(const From* __restrict from, To* __restrict to, int count) {
-    for (int i = 0; i < count; ++i) to[i] = To(T(from[i]));
-  }
-
-  static __attribute__((noinline)) void convert_in(const Matrix& from, int64_t row, int32_t begin, int count,
-                                                   T* buffer) {
-    Simd<T>::store(buffer, Simd<T>::all(0));
-    const auto take = [&](const auto* first) {
-      if (from.step == 1) return copy(first + begin, buffer, count);
-      for (int i = 0; i < count; ++i) buffer[i] = T(first[(begin + i) * from.step]);
-    };
-    if (from.dtype == Dtype::kFloat32) take(from.row<float>(row));
-    if (from.dtype == Dtype::kFloat64) take(from.row<double>(row));
-    if (from.dtype == Dtype::kFloat16) take(from.row<Float16>(row));
-    if (from.dtype == Dtype::kBfloat16) take(from.row<Bfloat16>(row));
-    if (from.dtype == Dtype::kBool) take(from.row<uint8_t>(row));
-  }
-};
-
-// The best `room` candidates so far, in a heap with the worst of them on top.
-template <class T>
-struct Shortlist {
-  Candidate<T>* heap;
-  int32_t room, size;
-  Candidate<T> bar;  // what a newcomer must beat
-
-  void offer(Candidate<T> candidate) {
-    if (!candidate.beats(bar)) return;
-    if (size == room) std::pop_heap(heap, heap + size--, Better{});
-    heap[size++] = candidate;
-    std::push_heap(heap, heap + size, Better{});
-    if (size == room) bar = heap[0];
-  }
-
-  template <class Emit>
-  void report(int64_t row, int32_t k, Emit emit) {
-    std::sort_heap(heap, heap + size, Better{});
-    for (int32_t i = 0; i < k; ++i) emit(row, i, i < size ? heap[i] : Candidate<T>::none());
-  }
-
-  struct Better {
-    bool operator()(const Candidate<T>& a, const Candidate<T>& b) const { return a.beats(b); }
-  };
-};
 
 // A family's children stay in the cache, and are read again at each use.
 template <class Family, class Array, class V>
@@ -136,8 +54,12 @@ class CpuTile {
 
   template <class Body>
   void each_row(Body body) const {
-    for (int lane = 0; lane < task.rows; ++lane) body(lane, task.first_row + lane);
+    for (int lane = 0; lane < task.rows; ++lane) {
+      if (!(task.answered >> lane & 1)) body(lane, task.first_row + lane);
+    }
   }
+  uint32_t all_rows() const { return (1u << task.rows) - 1; }
+  int lane_of(int64_t row) const { return row - task.first_row; }
 
   template <class Value>
   V per_row(Value value) const {
@@ -171,33 +93,65 @@ class CpuTile {
     for (int lane = 0; lane < kRows; ++lane) array[lane] = change(array[lane]);
   }
 
+  // A step may return a value. A sweep then returns each row's largest, NaN aside.
   template <class Step>
-  void up(Channel, Array, Step step) const {
-    const auto run = [&](int32_t level, int32_t end) {
-      for (; level < end; ++level) static_cast<const Self*>(this)->run_level(level, step);
+  V up(Channel, Array, Step step) const {
+    const auto run = [&](int32_t level, int32_t end, V peak) {
+      for (; level < end; ++level) peak = self().run_level(level, step, peak);
+      return peak;
     };
-    each_section(run);
-    run(tree.section_start[tree.section_count], shape().levels.end);
+    return by_row(
+        run(tree.section_start[tree.section_count], shape().levels.end, each_section(run, lowest())));
   }
 
   template <class Step>
-  void down(Array, Step step) const {
-    const auto run = [&](int32_t begin, int32_t level) {
-      while (level-- > begin) static_cast<const Self*>(this)->run_level(level, step);
+  V down(Array, Step step) const {
+    const auto run = [&](int32_t begin, int32_t level, V peak) {
+      while (level-- > begin) peak = self().run_level(level, step, peak);
+      return peak;
     };
-    run(tree.section_start[tree.section_count], shape().levels.end);
-    each_section(run);
+    return by_row(
+        each_section(run, run(tree.section_start[tree.section_count], shape().levels.end, lowest())));
   }
 
   void publish_root(Array array) { memcpy(roots_, array, sizeof roots_); }
-  T root(int64_t row) const { return roots_[row - task.first_row]; }
+  T root(int64_t row) const { return roots_[lane_of(row)]; }
+
+  // The k-th largest of the blocks' peaks is a bar that k slots reach, so few blocks need a closer look.
+  template <class Emit>
+  void select(Array array, int32_t bits, int32_t wanted, T floor, Emit emit) const {
+    T* const peaks = static_cast<T*>(task.peaks);
+    const Blocks blocks = find_peaks(array, bits, wanted, task.blocks, peaks);
+    const int32_t k = std::min(call.k, tree.nodes);
+    each_row([&](int lane, int64_t row) {
+      T* const keys = static_cast<T*>(task.best);
+      for (int32_t block = 0; block < blocks.count; ++block) keys[block] = cell(peaks, block, lane);
+      Shortlist<T> list(static_cast<Candidate<T>*>(task.best), k,
+                        std::max(floor, kth_largest(keys, blocks.count, k)));
+      for (int32_t block = 0; block < blocks.count; ++block) {
+        if (cell(peaks, block, lane) < list.bar()) continue;
+        for (int32_t slot = block * blocks.size, end = std::min(slot + blocks.size, shape().slots);
+             slot < end; ++slot) {
+          const T key = cell(array, slot, lane);
+          if ((key >= list.bar()) & ((tree.slot_tag[slot] & bits) == wanted))
+            list.offer({key, tree.slot_node[slot]});
+        }
+      }
+      list.sort();
+      for (int32_t i = 0; i < call.k; ++i) emit(row, i, list[i]);
+    });
+  }
 
  protected:
   Span families(int32_t level) const { return {tree.level_start[level], tree.level_start[level + 1]}; }
 
-  Shortlist<T> shortlist(int lane, T floor) const {
-    const int32_t room = call.k < tree.nodes ? call.k : tree.nodes;
-    return {static_cast<Candidate<T>*>(task.best) + int64_t(lane) * room, room, 0, {floor, INT32_MAX}};
+  template <class Step, class Family>
+  static HRN_INLINE void visit(const Step& step, const Family& f, V& peak) {
+    if constexpr (std::is_void_v<decltype(step(f))>) {
+      step(f);
+    } else {
+      peak = Math::larger(step(f), peak);
+    }
   }
 
   const Tables& tree;
@@ -205,13 +159,40 @@ class CpuTile {
   const Task& task;
 
  private:
+  const Self& self() const { return static_cast<const Self&>(*this); }
+  static V lowest() { return Math::all(-kInf<T>); }
+  static V by_row(V peak) { return kRows == 1 ? Math::all(Math::largest_lane(peak)) : peak; }
+
+  struct Blocks {
+    int32_t size, count;
+  };
+
+  // Cuts the slots into at most `most` blocks of whole vectors. A NaN is no peak.
+  Blocks find_peaks(Array array, int32_t bits, int32_t wanted, int32_t most, T* peaks) const {
+    constexpr int32_t kUnit = kLanes / kRows;
+    const int32_t slots = shape().slots, size = (slots / kUnit + most - 1) / most * kUnit;
+    const int32_t count = (slots + size - 1) / size;
+    parallel_for(count, task.threaded ? 1 : count, [&](int64_t block, int64_t end) {
+      for (; block < end; ++block) {
+        const Span span{int32_t(block * size), std::min<int32_t>((block + 1) * size, slots)};
+        self().find_peak(array, span, bits, wanted, peaks + block * kRows);
+      }
+    });
+    return {size, count};
+  }
+
   template <class Run>
-  void each_section(const Run& run) const {
+  V each_section(const Run& run, V peak) const {
+    std::mutex joining;
     parallel_for(tree.section_count, task.threaded ? 1 : tree.section_count,
                  [&](int64_t section, int64_t end) {
+                   V own = lowest();
                    for (; section < end; ++section)
-                     run(tree.section_start[section], tree.section_start[section + 1]);
+                     own = run(tree.section_start[section], tree.section_start[section + 1], own);
+                   const std::lock_guard lock(joining);
+                   peak = Math::larger(own, peak);
                  });
+    return peak;
   }
 
   template <class Vector, class Value>

@@ -60,6 +60,8 @@ struct Call {
   void *confidence, *prob;
 
   HRN_INLINE bool wide() const { return scores.dtype == Dtype::kFloat64; }
+  // The one request that only the CPU serves.
+  HRN_INLINE bool masked_gradient() const { return upstream.data && allow.data && kind != Kind::kFlat; }
   // Whether the program needs a second scratch array.
   HRN_INLINE bool paired() const {
     return (op >= Op::kMarginalsBackward && op <= Op::kSubtreeMaxBackward) || smoothing > 0;

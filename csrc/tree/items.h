@@ -17,6 +17,7 @@ struct Item {
   int32_t height = 0;
   int32_t ends = -1;    // the class whose probability of ending here is this item's mass
   int32_t portal = -1;  // for a port, the root that it shows
+  int32_t owner = -2;   // the depth-first position of the nearest node at or above it
   Span depth_first{};   // covers the nodes below it
 };
 
@@ -36,9 +37,12 @@ class Items {
     for (int32_t v = 0; v < root_; ++v) upwards[root_ - 1 - forest.enter[v]] = v;
     for (int32_t v : upwards) {
       family.assign(children.begin(v), children.begin(v + 1));
+      const size_t first_extra = items.size();
       add_columns(v, columns.begin(v), columns.begin(v + 1), family);
       adopt(v, family);
       items[v].depth_first = v == root_ ? Span{-1, root_} : Span{forest.enter[v], forest.leave[v]};
+      items[v].owner = items[v].depth_first.begin;
+      for (size_t i = first_extra; i < items.size(); ++i) items[i].owner = items[v].owner;
     }
     while (cut_stage()) {
     }
@@ -56,8 +60,8 @@ class Items {
     return order;
   }
 
-  // Families that lie side by side take an odd number of slots, so that a warp meets no bank conflict.
-  static int32_t pitch(int32_t size) { return size > 2 ? size | 1 : size; }
+  // In a tile that a warp reads, families take an odd number of slots, so that it meets no bank conflict.
+  int32_t pitch(int32_t size) const { return size > 2 && rules_.tile < INT32_MAX ? size | 1 : size; }
 
  private:
   struct Grouped {

@@ -99,7 +99,7 @@ class Builder {
           add_family(item, tile.slots + lane);
         }
         const int32_t widest = group < count(level) ? tree_.items[level[group]].size : 0;
-        tile.slots += lanes == 1 ? Items::pitch(widest) : lanes * widest;
+        tile.slots += lanes * tree_.pitch(widest);
       }
     }
     out_.level_start.push_back(count(out_.family_first));
@@ -117,6 +117,7 @@ class Builder {
     out_.family_shape.push_back(item.size | (real ? kReal : 0) | (own ? kOwn : 0));
     out_.family_enter.push_back(real ? item.depth_first.begin : -2);
     out_.family_leave.push_back(real ? item.depth_first.end : -2);
+    out_.family_owner.push_back(item.owner);
     for (int32_t j = 0; j < item.size; ++j) slot_[kid(entry, j)] = first + j * rules_.interleave;
   }
 
@@ -182,7 +183,10 @@ Layout::Layout(const Forest& forest, const LayoutRules& rules) {
   parent = forest.parent, depth = forest.depth, enter = forest.enter, leave = forest.leave;
   max_depth = *std::max_element(depth.begin(), depth.end()) + 1;
   class_count.resize(parent.size());
-  for (int32_t node : forest.classes) ++class_count[node];
+  std::vector<int32_t> before(parent.size() + 1);  // columns, by depth-first position
+  for (int32_t node : forest.classes) ++class_count[node], ++before[enter[node] + 1];
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  for (size_t v = 0; v < parent.size(); ++v) classes_below.push_back(before[leave[v]] - before[enter[v]]);
   Builder(*this, forest, rules);
 }
 

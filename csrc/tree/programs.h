@@ -39,7 +39,8 @@ HRN_INLINE Group group_of(const Call& call) {
 }
 
 template <class Tile>
-class Program : Steps<Tile> {
+class Program : protected Steps<Tile> {
+ protected:
   using S = Steps<Tile>;
   using T = typename S::T;
   using V = typename S::V;
@@ -69,7 +70,7 @@ class Program : Steps<Tile> {
     if (group == kBare) bare_pass();
   }
 
- private:
+ protected:
   using Array = typename S::Array;
 
   HRN_INLINE bool flat() const { return kind == Kind::kFlat; }
@@ -101,6 +102,12 @@ class Program : Steps<Tile> {
     const T scale = T(1 / call.temperature);
     tile.load(values, call.scores, flat(), [=](V, V x) { return x * scale - shift; });
     if (flat() && call.allow.data) ban(-kInf<T>);
+  }
+
+  // On log weights of ending. A leaf that is no class goes too, as it has no allowed class below it.
+  HRN_INLINE void ban_ends() {
+    tile.update(values, tile.shape().orphans, [](T x) { return x - kInf<T>; });
+    ban(kLowest<T>);
   }
 
   // Loads the scores and runs `up`, which leaves a flat row's log total at the root. Far from 0, logs of sums
@@ -203,10 +210,9 @@ class Program : Steps<Tile> {
     }));
   }
 
-  // The gradient of sum(g * log marginals), for a g that comes from upstream or from label smoothing.
-  HRN_INLINE void dense_gradient() {
+  // The subtree sums of g, the gradient by the log marginals. It comes from upstream or from label smoothing.
+  HRN_INLINE void load_shares() {
     const bool smoothed = call.op == Op::kLoss;
-    load_log_q();
     fill_extras(sums, 0, 0, 0);
     const T unit = smoothed ? T(-call.smoothing / tree.columns) : 1;
     const Matrix counts{const_cast<float*>(tree.class_count), 0, Dtype::kFloat32};
@@ -228,6 +234,13 @@ class Program : Steps<Tile> {
       });
     }
     S::sum_up(tile, sums);
+  }
+
+  // The gradient of sum(g * log marginals).
+  HRN_INLINE void dense_gradient() {
+    const bool smoothed = call.op == Op::kLoss;
+    load_log_q();
+    load_shares();
     if (smoothed && tile.emits(kFirstUp)) {
       const auto parts = tile.sum([values = values, sums = sums](const auto& f) {
         V part = all(0);
@@ -253,10 +266,7 @@ class Program : Steps<Tile> {
     if (!tile.reaches(kFirstDown)) return false;
     if (!flat()) S::add_down(tile, values, conditional && masked);
     if (!tile.reaches(kSecondUp)) return false;
-    if (masked) {
-      tile.update(values, tile.shape().orphans, [](T x) { return x - kInf<T>; });
-      ban(kLowest<T>);
-    }
+    if (masked) ban_ends();
     if (masked || kind == Kind::kHrn) S::mass_up(tile, values, masked);
     tile.publish_root(values);
     return true;
@@ -275,12 +285,19 @@ class Program : Steps<Tile> {
         return logs ? log_marginal : Math::exp(log_marginal);
       });
       if (!chooses) return store(values);
-      fill_extras(values, 0, 0, 0);
-      tile.sync();
-      S::veto_up(tile, values, threshold());
+      stop([least = threshold()](V marginal) { return marginal >= all(least); });
     }
     if (tile.emits(stops ? kThirdUp : kSecondUp)) select();
-    if (call.op == Op::kDecode && tile.reaches(kLastDown)) trace();
+    if (call.op == Op::kDecode && tile.reaches(kLastDown))
+      trace([&](T value, int, int64_t row) { return probability(value, row); });
+  }
+
+  // Of the marginals that reach the threshold, only those at which a path may stop stay positive.
+  template <class Reaches>
+  HRN_INLINE void stop(Reaches reaches) {
+    fill_extras(values, 0, 0, 0);
+    tile.sync();
+    S::veto_up(tile, values, reaches);
   }
 
   HRN_INLINE T threshold() const { return call.threshold < FLT_MIN ? T(FLT_MIN) : T(call.threshold); }
@@ -290,21 +307,27 @@ class Program : Steps<Tile> {
   }
 
   HRN_INLINE void select() {
-    const bool stops = call.threshold > 0;
-    const int32_t wanted = stops ? kNode : call.rank < 0 ? kClassEnd : (call.rank + 1) << kRankShift;
-    const int32_t bits = wanted >> kRankShift ? ~(kNode | kClassEnd) : wanted;
-    tile.select(values, bits, wanted, stops ? threshold() : kRemoved<T>,
-                [&](int64_t row, int i, Candidate<T> best) {
-                  const T total = tile.root(row);
-                  const bool sound = total == total, found = sound && best.found();
-                  call.node[row * call.k + i] = found ? best.node : -1;
-                  static_cast<T*>(call.confidence)[row * call.k + i] = found   ? probability(best.key, row)
-                                                                       : sound ? 0
-                                                                               : total;
-                });
+    select(call.threshold > 0 ? threshold() : kRemoved<T>, [&](int64_t row, int i, Candidate<T> best) {
+      const T total = tile.root(row);
+      const bool sound = total == total, found = sound && best.found();
+      call.node[row * call.k + i] = found ? best.node : -1;
+      static_cast<T*>(call.confidence)[row * call.k + i] = found   ? probability(best.key, row)
+                                                           : sound ? 0
+                                                                   : total;
+    });
   }
 
-  HRN_INLINE void trace() {
+  // Ranks the slots that the call asks for and that reach `floor`.
+  template <class Emit>
+  HRN_INLINE void select(T floor, Emit emit) {
+    const int32_t wanted = call.threshold > 0 ? kNode
+                           : call.rank < 0    ? kClassEnd
+                                              : (call.rank + 1) << kRankShift;
+    tile.select(values, wanted >> kRankShift ? ~(kNode | kClassEnd) : wanted, wanted, floor, emit);
+  }
+
+  template <class Marginal>
+  HRN_INLINE void trace(Marginal marginal_of) {
     tile.each_row([&](int lane, int64_t row) {
       int64_t* path = call.path + row * tree.max_depth;
       T* prob = static_cast<T*>(call.prob) + row * tree.max_depth;
@@ -314,7 +337,7 @@ class Program : Steps<Tile> {
         const int32_t v = next, home = tree.home[v];
         next = tree.parent[v];
         if (!holds(home)) continue;
-        const T marginal = probability(tile.cell(values, home - tile.shape().first_slot, lane), row);
+        const T marginal = marginal_of(tile.cell(values, home - tile.shape().first_slot, lane), lane, row);
         path[d] = v, prob[d] = marginal;
         if (v == node) static_cast<T*>(call.confidence)[row] = marginal;
       }
@@ -345,7 +368,7 @@ class Program : Steps<Tile> {
   const Tables& tree;
   const Call& call;
   const Kind kind;
-  const Array values, sums;
+  Array values, sums;
 };
 
 }  // namespace hrnfast

@@ -174,14 +174,15 @@ struct Steps {
     });
   }
 
-  // Negates the marginal of each node that has a child at or above the threshold.
-  static HRN_INLINE void veto_up(Tile& tile, Array values, T threshold) {
+  // Negates the mass of each node that has a child whose mass `reaches` the threshold.
+  template <class Reaches>
+  static HRN_INLINE void veto_up(Tile& tile, Array values, Reaches reaches) {
     tile.up(kPeaksUp, values, [=](const auto& f) {
       const V entry = f.entry(values);
       V peak = all(0);
       const auto p = f.children(values, all(0));
       HRN_CHILDREN(j, f) peak = Math::larger(peak, Math::abs(p[j]));
-      f.set_entry(values, f.has(kReal) ? (peak >= all(threshold) ? -entry : entry) : peak);
+      f.set_entry(values, f.has(kReal) ? (reaches(peak) ? -entry : entry) : peak);
     });
   }
 };

@@ -59,12 +59,14 @@ struct BasicTables {
   Array<int32_t> section_start;  // first level of each section, then of the crown above them all
   Array<int32_t> family_entry, family_first, family_shape;
   Array<int32_t> family_enter, family_leave;  // the entry's subtree in depth-first order; empty for a relay
-  Array<int32_t> node_list, node_slot;        // ascending ids within a tile, and their slots
+  Array<int32_t> family_owner;  // the depth-first position of the entry or, for a relay, of the node above it
+  Array<int32_t> node_list, node_slot;  // ascending ids within a tile, and their slots
   Array<int32_t> column_list, column_slot;
   Array<int32_t> marked, marked_port;              // slots; for ports, also their numbers
   Array<int32_t> slot_above, slot_node, slot_tag;  // by global slot
   Array<int32_t> home;                             // each node's global slot
   Array<int32_t> parent, depth, enter, leave;      // by node
+  Array<float> classes_below;                      // by node: the columns in its subtree
   Array<float> class_count;                        // by node: its number of columns
 };
 

@@ -44,8 +44,8 @@ def _plain_gradient(forward: Callable[[Tensor], Tensor], scores: Tensor, upstrea
 
 
 def _lacks_gradient(kind: str, allow: Tensor | None) -> bool:
-    """The one case for which the kernels have no backward pass."""
-    return allow is not None and kind != "flat"
+    """The one case for which the GPU's kernels have no backward pass."""
+    return allow is not None and kind != "flat" and not allow.is_cpu
 
 
 def _mask(allow: Tensor | None, plan: Plan, kind: str) -> Tensor | None:
@@ -114,7 +114,7 @@ class _Marginals(torch.autograd.Function):
             gradient = _plain_gradient(lambda x: plain.marginals(x, plan, kind, allow, log), scores, upstream)
         else:
             op = launchers.LOG_MARGINALS_BACKWARD if log else launchers.MARGINALS_BACKWARD
-            dense = _kernels(upstream).dense
+            dense, allow = _kernels(upstream).dense, _mask(allow, plan, kind)
             gradient = dense(scores, plan.handle, op, KIND[kind], scores.shape[1], allow, upstream, result)
         return gradient, None, None, None, None
 

@@ -69,7 +69,8 @@ std::vector<double> outputs(const Forest& forest, const Case& c,
   if (c.op <= Op::kLoss) call.out = {out.data(), out_width, dtype};
   if (c.op < Op::kLoss)
     call.upstream = {upstream.data(), nodes, dtype}, call.saved = {saved.data(), nodes, dtype};
-  if (c.option && (c.op < Op::kPathSum || c.op > Op::kLoss))
+  const bool backward = c.op == Op::kMarginalsBackward || c.op == Op::kLogMarginalsBackward;
+  if (c.option && (c.op < Op::kPathSum || backward || c.op > Op::kLoss))
     call.allow = {allow.data(), columns, Dtype::kBool};
   if (c.op == Op::kLoss) {
     call.target = target.data(), call.ignore_index = -100, call.reduction = Reduction::kMean;
@@ -91,18 +92,19 @@ template <class T>
 int mismatches(const Forest& forest, const Case& c) {
   LayoutRules sectioned = kCpuRules;
   sectioned.section = 64;
-  const Layout whole(forest, sectioned);
-  const Tables tables = whole.tables([](const auto& table) { return table.data(); });
+  const CpuTree whole(forest, sectioned);
   const auto on = [&](const VectorWidth& width) {
-    return outputs<T>(forest, c, [&](const Call& call) { run_on_cpu(width, tables, call); });
+    return outputs<T>(forest, c, [&](const Call& call) { run_on_cpu(width, whole, call); });
   };
   std::vector<std::vector<double>> results;
+  const bool masked_gradient = c.option && c.kind != Kind::kFlat &&
+                               (c.op == Op::kMarginalsBackward || c.op == Op::kLogMarginalsBackward);
   for (const VectorWidth& width : vector_widths()) results.push_back(on(width));
   for (int32_t tile : {kGpuRules.one_tile, 40}) {
     LayoutRules rules = kGpuRules;
     rules.one_tile = rules.tile = tile;
     const TiledLayout tiled(forest, rules);
-    if (c.rows < 3)
+    if (c.rows < 3 && !masked_gradient)
       results.push_back(outputs<T>(forest, c, [&](const Call& call) { run_on_host_team(tiled, call); }));
   }
   const auto expected = on(vector_widths().back());

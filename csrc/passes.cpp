@@ -1,4 +1,4 @@
-// Bindings of the tree passes, for hrnfast/ops/native.py.
+// Bindings of the tree passes, for hrnfast/ops/launchers.py.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -9,15 +9,16 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "tensors.h"
 
 namespace py = pybind11;
 
 namespace hrnfast {
 namespace {
 
-using Address = uintptr_t;
-using MatrixArgument = std::optional<std::tuple<Address, int64_t, int64_t, int>>;  // address, strides, dtype
-using QueueArgument = std::optional<std::tuple<int, Address, Address, int64_t>>;   // None for the CPU
+using Tensor = py::handle;  // or None
+// The device, the stream, and the workspace with its bytes; None for the CPU.
+using QueueArgument = std::optional<std::tuple<int, uintptr_t, uintptr_t, int64_t>>;
 using Table = py::array_t<int32_t, py::array::c_style | py::array::forcecast>;
 
 // Tests change these two. The GIL guards them and the trees.
@@ -37,17 +38,6 @@ struct Tree {
 
 // Never destroyed: CUDA may be gone by the time that the process exits.
 auto& trees = *new std::unordered_map<int64_t, std::shared_ptr<Tree>>;
-
-Matrix matrix(const MatrixArgument& argument) {
-  if (!argument) return {};
-  const auto [address, stride, step, dtype] = *argument;
-  return {reinterpret_cast<void*>(address), stride, Dtype(dtype), step};
-}
-
-template <class T = void>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 [[maybe_unused]] Queue queue(const QueueArgument& argument) {
   const auto [device, stream, workspace, bytes] = *argument;
@@ -89,8 +79,8 @@ int64_t run(const QueueArgument& where, int64_t handle, const Call& call) {
   return 0;
 }
 
-Call make_call(Op op, int kind, int64_t rows, const MatrixArgument& scores, const MatrixArgument& allow) {
-  return {op, Kind(kind), rows, matrix(scores), matrix(allow)};
+Call make_call(Op op, int kind, Tensor scores, Tensor allow) {
+  return {op, Kind(kind), Tensors::rows(scores), Tensors::matrix(scores), Tensors::matrix(allow)};
 }
 
 void add_tree(int64_t handle, Table parent, Table depth, Table enter, Table leave, Table rank,
@@ -102,31 +92,34 @@ void add_tree(int64_t handle, Table parent, Table depth, Table enter, Table leav
       Forest{copy(parent), copy(depth), copy(enter), copy(leave), copy(rank), copy(classes)});
 }
 
-int64_t dense(QueueArgument where, int64_t handle, int op, int kind, int64_t rows, MatrixArgument scores,
-              MatrixArgument allow, MatrixArgument out, MatrixArgument upstream, MatrixArgument saved) {
-  Call call = make_call(Op(op), kind, rows, scores, allow);
-  call.out = matrix(out), call.upstream = matrix(upstream), call.saved = matrix(saved);
+int64_t dense(QueueArgument where, int64_t handle, int op, int kind, Tensor scores, Tensor allow, Tensor out,
+              Tensor upstream, Tensor saved) {
+  Call call = make_call(Op(op), kind, scores, allow);
+  call.out = Tensors::matrix(out), call.upstream = Tensors::matrix(upstream),
+  call.saved = Tensors::matrix(saved);
   return run(where, handle, call);
 }
 
-int64_t loss(QueueArgument where, int64_t handle, int kind, int64_t rows, MatrixArgument scores,
-             Address target, Address weight, int64_t ignore_index, int reduction, double smoothing,
-             Address result, MatrixArgument gradient, MatrixArgument upstream) {
-  Call call = make_call(Op::kLoss, kind, rows, scores, {});
-  call.target = pointer<int64_t>(target), call.weight = pointer(weight), call.ignore_index = ignore_index;
+int64_t loss(QueueArgument where, int64_t handle, int kind, Tensor scores, Tensor target, Tensor weight,
+             int64_t ignore_index, int reduction, double smoothing, Tensor result, Tensor gradient,
+             Tensor upstream) {
+  Call call = make_call(Op::kLoss, kind, scores, py::none());
+  call.target = Tensors::address<int64_t>(target), call.weight = Tensors::address(weight),
+  call.ignore_index = ignore_index;
   call.reduction = Reduction(reduction), call.smoothing = smoothing;
-  (call.reduction == Reduction::kNone ? call.row_loss : call.loss) = pointer(result);
-  call.out = matrix(gradient), call.upstream = matrix(upstream);
+  (call.reduction == Reduction::kNone ? call.row_loss : call.loss) = Tensors::address(result);
+  call.out = Tensors::matrix(gradient), call.upstream = Tensors::matrix(upstream);
+  call.upstream.stride = call.upstream.step;  // one value a row
   return run(where, handle, call);
 }
 
-int64_t choose(QueueArgument where, int64_t handle, int kind, int64_t rows, MatrixArgument scores,
-               MatrixArgument allow, double temperature, double threshold, int32_t k, int32_t rank,
-               Address node, Address confidence, Address path, Address prob) {
-  Call call = make_call(path ? Op::kDecode : Op::kTopK, kind, rows, scores, allow);
+int64_t choose(QueueArgument where, int64_t handle, int kind, Tensor scores, Tensor allow, double temperature,
+               double threshold, int32_t k, int32_t rank, Tensor node, Tensor confidence, Tensor path,
+               Tensor prob) {
+  Call call = make_call(path.is_none() ? Op::kTopK : Op::kDecode, kind, scores, allow);
   call.temperature = temperature, call.threshold = threshold, call.k = k, call.rank = rank;
-  call.node = pointer<int64_t>(node), call.confidence = pointer(confidence);
-  call.path = pointer<int64_t>(path), call.prob = pointer(prob);
+  call.node = Tensors::address<int64_t>(node), call.confidence = Tensors::address(confidence);
+  call.path = Tensors::address<int64_t>(path), call.prob = Tensors::address(prob);
   return run(where, handle, call);
 }
 
@@ -154,8 +147,8 @@ void bind_passes(py::module_& m) {
   for (const VectorWidth& width : vector_widths()) widths.append(width.name);
   m.attr("vector_widths") = py::tuple(widths);
 #ifdef HRNFAST_CUDA
-  m.def("rescale", [](QueueArgument where, MatrixArgument values, int64_t count, Address factor) {
-    rescale_on_gpu(matrix(values), count, pointer(factor), queue(where));
+  m.def("rescale", [](QueueArgument where, Tensor values, int64_t count, Tensor factor) {
+    rescale_on_gpu(Tensors::matrix(values), count, Tensors::address(factor), queue(where));
   });
 #endif
   m.attr("has_cuda") = py::hasattr(m, "rescale");

@@ -1,11 +1,11 @@
-// One request to a backend. hrnfast/ops/native.py has checked and allocated everything here.
+// One request to a backend. hrnfast/ops has checked and allocated everything here.
 #pragma once
 
 #include "tables.h"
 
 namespace hrnfast {
 
-// The numbers are shared with hrnfast/ops/native.py.
+// The numbers are shared with hrnfast/ops/launchers.py.
 enum class Dtype { kFloat32, kFloat64, kFloat16, kBfloat16, kBool };
 enum class Kind { kHrn, kFlat, kConditional };
 enum class Reduction { kNone, kSum, kMean };

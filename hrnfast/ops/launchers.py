@@ -1,11 +1,11 @@
-"""The only callers of the tree kernels. C++ sees addresses alone, so allocation and layout are settled here.
+"""The only callers of the tree kernels. C++ allocates nothing, so outputs and layout are settled here.
 
 Arguments have passed checks.py. ``tree`` is a plan's handle; ``op``, ``kind`` and ``reduction`` are the
 numbers of csrc/tree/call.h.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,30 +14,18 @@ from hrnfast._extension import optional
 from hrnfast.ops.checks import wide
 
 extension: Any = optional()
-Rows = TypeVar("Rows", Tensor, Tensor | None)
 
 MARGINALS, LOG_MARGINALS, PATH_SUM, SUBTREE_SUM, SUBTREE_MAX = range(5)
 MARGINALS_BACKWARD, LOG_MARGINALS_BACKWARD, SUBTREE_MAX_BACKWARD = range(5, 8)
 KIND = {"hrn": 0, "flat": 1, "conditional": 2}
 REDUCTION = {"none": 0, "sum": 1, "mean": 2}
-DTYPE = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3, torch.bool: 4}
 
 
-def _rows(tensor: Rows) -> Rows:
+def _rows(tensor: Tensor) -> Tensor:
     """The CPU reads any strides; the GPU needs each row in one piece. Lazy tensors get their values."""
-    if tensor is None:
-        return tensor
     if tensor.is_neg() or tensor._is_zerotensor():
         tensor = tensor.clone()
     return tensor if tensor.is_cpu or tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _matrix(tensor: Tensor | None) -> tuple[int, ...] | None:
-    """A vector stands for the same row again and again."""
-    if tensor is None:
-        return None
-    strides = tensor.stride()
-    return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, strides[-1], DTYPE[tensor.dtype]
 
 
 def _stream(tensor: Tensor) -> tuple[int, int]:
@@ -71,17 +59,18 @@ def dense(
     saved: Tensor | None = None,
 ) -> Tensor:
     """An op whose result is [B, width]."""
-    out, scores, allow = dense_output(scores, op, width), _rows(scores), _rows(allow)
-    upstream, saved = _rows(upstream), _rows(saved)
-    matrices = _matrix(scores), _matrix(allow), _matrix(out), _matrix(upstream), _matrix(saved)
-    _launch(extension.dense, scores, tree, op, kind, scores.shape[0], *matrices)
+    out = dense_output(scores, op, width)
+    allow = allow if allow is None else _rows(allow)
+    upstream = upstream if upstream is None else _rows(upstream)
+    saved = saved if saved is None else _rows(saved)
+    _launch(extension.dense, scores, tree, op, kind, _rows(scores), allow, out, upstream, saved)
     return out
 
 
 def loss_outputs(scores: Tensor, reduction: int, with_gradient: bool) -> tuple[Tensor, Tensor]:
-    shape = scores.shape
-    result = scores.new_empty(() if reduction else shape[:1], dtype=wide(scores.dtype))
-    return result, scores.new_empty(shape if with_gradient else 0)
+    rows, width = scores.shape
+    result = scores.new_empty(() if reduction else rows, dtype=wide(scores.dtype))
+    return result, scores.new_empty(rows, width) if with_gradient else scores.new_empty(0)
 
 
 def loss(
@@ -98,15 +87,20 @@ def loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss, and its gradient times ``upstream`` (or else an empty tensor)."""
     result, gradient = loss_outputs(scores, reduction, with_gradient)
-    scores, target = _rows(scores), target.contiguous()
-    weight = None if weight is None else weight.contiguous()
     _launch(
         extension.loss,
         scores,
-        *(tree, kind, scores.shape[0], _matrix(scores), target.data_ptr()),
-        *(0 if weight is None else weight.data_ptr(), ignore_index, reduction, smoothing, result.data_ptr()),
-        _matrix(gradient if with_gradient else None),
-        None if upstream is None else _matrix(upstream.expand(scores.shape[0])[:, None]),
+        tree,
+        kind,
+        _rows(scores),
+        target.contiguous(),
+        weight if weight is None else weight.contiguous(),
+        ignore_index,
+        reduction,
+        smoothing,
+        result,
+        gradient if with_gradient else None,
+        upstream if upstream is None else upstream.resolve_neg(),
     )
     return result, gradient
 
@@ -117,7 +111,7 @@ def rescale(gradient: Tensor, factor: Tensor) -> bool:
     False if it did nothing, because an infinite or NaN factor would spoil the zeros of ignored rows.
     """
     if not gradient.is_cpu:  # its kernel spares the zeros, since looking at the factor would cost a wait
-        extension.rescale((*_stream(gradient), 0, 0), _matrix(gradient), gradient.numel(), factor.data_ptr())
+        extension.rescale((*_stream(gradient), 0, 0), gradient, gradient.numel(), factor)
     elif factor.dim() or factor.item() != 1:
         if not factor.isfinite().all():
             return False
@@ -129,6 +123,16 @@ def choice_outputs(scores: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
     return scores.new_empty(*shape, dtype=torch.int64), scores.new_empty(*shape, dtype=wide(scores.dtype))
 
 
+def decode_outputs(scores: Tensor, depth: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """``new_empty`` is quickest with no dtype, and these four are most of a small tree's time."""
+    rows = scores.shape[0]
+    node, confidence = (
+        scores.new_empty(rows, dtype=torch.int64),
+        scores.new_empty(rows, dtype=wide(scores.dtype)),
+    )
+    return node, confidence, node.new_empty(rows, depth), confidence.new_empty(rows, depth)
+
+
 def decode(
     scores: Tensor,
     tree: int,
@@ -138,26 +142,30 @@ def decode(
     threshold: float,
     depth: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows, scores, allow = scores.shape[0], _rows(scores), _rows(allow)
-    (node, confidence), (path, prob) = choice_outputs(scores, rows), choice_outputs(scores, rows, depth)
+    outputs, allow = decode_outputs(scores, depth), allow if allow is None else _rows(allow)
     _launch(
-        extension.choose,
-        scores,
-        *(tree, kind, rows, _matrix(scores), _matrix(allow), temperature, threshold, 1, -1),
-        *(node.data_ptr(), confidence.data_ptr(), path.data_ptr(), prob.data_ptr()),
+        extension.choose, scores, tree, kind, _rows(scores), allow, temperature, threshold, 1, -1, *outputs
     )
-    return node, confidence, path, prob
+    return outputs
 
 
 def topk(
     scores: Tensor, tree: int, kind: int, allow: Tensor | None, temperature: float, k: int, rank: int
 ) -> tuple[Tensor, Tensor]:
-    rows, scores, allow = scores.shape[0], _rows(scores), _rows(allow)
-    node, prob = choice_outputs(scores, rows, k)
+    outputs, allow = choice_outputs(scores, scores.shape[0], k), allow if allow is None else _rows(allow)
     _launch(
         extension.choose,
         scores,
-        *(tree, kind, rows, _matrix(scores), _matrix(allow), temperature, 0.0, k, rank),
-        *(node.data_ptr(), prob.data_ptr(), 0, 0),
+        tree,
+        kind,
+        _rows(scores),
+        allow,
+        temperature,
+        0.0,
+        k,
+        rank,
+        *outputs,
+        None,
+        None,
     )
-    return node, prob
+    return outputs

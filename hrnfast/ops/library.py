@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hrnfast.ops import launchers
-from hrnfast.ops.launchers import choice_outputs, dense_output, loss_outputs
+from hrnfast.ops.launchers import choice_outputs, decode_outputs, dense_output, loss_outputs
 
 _library = torch.library.Library("hrnfast", "DEF")
 
@@ -35,10 +35,7 @@ loss = _define(
 decode = _define(
     "decode(Tensor scores, SymInt tree, int kind, Tensor? allow, float temperature, float threshold, "
     "SymInt depth) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda scores, tree, kind, allow, temperature, threshold, depth: (
-        *choice_outputs(scores, scores.shape[0]),
-        *choice_outputs(scores, scores.shape[0], depth),
-    ),
+    lambda scores, tree, kind, allow, temperature, threshold, depth: decode_outputs(scores, depth),
 )
 topk = _define(
     "topk(Tensor scores, SymInt tree, int kind, Tensor? allow, float temperature, SymInt k, SymInt rank) "

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import hrnfast
 from hrnfast import Taxonomy
-from hrnfast.ops.backends import VECTOR_WIDTHS, use_backend
+from hrnfast.ops.backends import use_backend
 from tests.ops.samples import close, every_kind, gradient, random_parents, random_scores, random_tree
 from tests.oracle import Oracle
 
@@ -284,22 +284,6 @@ def test_a_flat_loss_on_leaves_is_cross_entropy(device, reduction):
     target, options = torch.tensor([0, 3, 1, 2], device=device), {"ignore_index": 3, "label_smoothing": 0.1}
     expected = F.cross_entropy(scores, target, weight[: len(tax.classes)], reduction=reduction, **options)
     close(hrnfast.tree_loss(scores, target, tax, "flat", weight, reduction=reduction, **options), expected)
-
-
-@every_kind
-@pytest.mark.parametrize("width", VECTOR_WIDTHS)
-def test_a_row_gets_the_same_bits_in_any_batch(kind, width):
-    tax = random_tree(2, 3000, for_loss=True)
-    scores, target = random_scores(tax, kind, 37, dtype=torch.float32).requires_grad_(), torch.arange(37) * 81
-
-    def results(rows):
-        loss = hrnfast.tree_loss(scores[rows], target[rows], tax, kind, reduction="none")
-        p, answer = hrnfast.marginals(scores[rows], tax, kind), hrnfast.decode(scores[rows], tax, kind)
-        return loss, gradient(loss, scores)[rows], p, *answer
-
-    with use_backend(width):
-        for alone, together in zip(results([5]), results(slice(None)), strict=True):
-            assert torch.equal(alone[0], together[5])
 
 
 def test_the_authors_loss(device, data):

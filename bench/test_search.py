@@ -109,7 +109,7 @@ def test_search(race, name, width, state, question):
     timed = rows[:TIMED]
     baselines = {
         "dense": lambda: [dense(x) for x in timed],
-        "dense on oneDNN": lambda: [dense(x, linear) for x in timed],
+        "dense, our product": lambda: [dense(x, linear) for x in timed],
     }
     rounds = 1 if len(tax) > 10**5 else 5
     race(lambda: [search(x) for x in timed], baselines, rounds=rounds, timed=len(timed), **notes)

@@ -39,14 +39,16 @@ def _loss_and_gradients(
     grad_features = features.new_empty(features.shape, dtype=sums) if needs[0] else None
     grad_weight = zero_rows(weight, len(weight), sums) if needs[1] else None
     grad_bias = weight.new_zeros(len(weight), dtype=sums) if needs[2] else None
-    weight, bias, losses = weight.to(dtype), None if bias is None else bias.to(dtype), []
-    for run in chunks.runs:
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    # One tensor: a small one kept from each run would lodge in the freed scores, and the heap would grow.
+    losses = weight.new_zeros(len(chunks.runs) if chunks.summed else len(features), dtype=wide(dtype))
+    for number, run in enumerate(chunks.runs):
         x = blanked(features[run], chunks.ignored[run]).to(dtype)
         scores = linear(x, weight, bias).requires_grad_(any(needs))
         with torch.enable_grad():
             loss = chunks.loss(scores, run)
             weighted = loss if upstream is None else loss @ upstream[run]  # grad_outputs would import SymPy
-        losses.append(loss.detach())
+        losses[number if chunks.summed else run] = loss.detach()
         gradient = torch.autograd.grad(weighted, scores)[0] if any(needs) else scores
         if grad_features is not None:
             grad_features[run] = matmul(gradient, weight)
@@ -55,8 +57,7 @@ def _loss_and_gradients(
         if grad_bias is not None:
             grad_bias += gradient.sum(0)
         del scores, loss, weighted, gradient  # before the next are allocated
-    joined = torch.stack(losses).sum() if chunks.summed else torch.cat(losses)
-    return joined, [grad_features, grad_weight, grad_bias]
+    return losses.sum() if chunks.summed else losses, [grad_features, grad_weight, grad_bias]
 
 
 class _ChunkedLoss(torch.autograd.Function):

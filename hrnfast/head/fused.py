@@ -5,12 +5,14 @@ from torch import Tensor
 from hrnfast.head.chunks import Chunks, chunked_loss
 from hrnfast.head.labels import Labels
 from hrnfast.head.layout import Layout, layout_of
-from hrnfast.head.schedule import row_chunks, tall_chunks
+from hrnfast.head.schedule import TALL, row_chunks, tall_chunks
 from hrnfast.head.smoothing import Smoothing
 from hrnfast.head.totals import row_totals
 from hrnfast.ops.backends import backend_for
 from hrnfast.ops.checks import wide
 from hrnfast.taxonomy.plan import Plan
+
+SETUP = 2_000_000  # scores of whole rows that take as long as sorting out the labels' paths
 
 
 def fused_loss(
@@ -53,7 +55,8 @@ def _whole_rows(
     rows, conditional = len(labels.node), kind == "conditional"
     runs = tall_chunks(rows, weight, kind)
     if runs and conditional and not smoothed:
-        return runs if layout.effort[labels.node].mean() > len(weight) / 3 else None
+        by_paths = SETUP + layout.effort[labels.node].sum()
+        return runs if (rows + TALL) * len(weight) < by_paths else None
     # An inner class's log-marginal is no single score; and family by family, a GPU waits for its launches.
     if smoothed and (not weight.is_cpu if conditional else not layout.classes_are_leaves):
         return runs or row_chunks(rows, len(weight), copies=3)

@@ -12,7 +12,7 @@ from hrnfast.ops.checks import layer_size
 from hrnfast.taxonomy.plan import Plan
 
 CLASSES, LEAVES = -1, -2
-STEP = 100  # a step of a label's path takes as long as this many scores
+STEP, SIBLING = 300, 3  # what a step of a label's path, and a node beside it, cost in scores of whole rows
 
 
 class Tiles(NamedTuple):
@@ -109,7 +109,7 @@ class Layout:
     def effort(self) -> Tensor:
         """[N]: what the families on each node's path cost a `"conditional"` loss, in scores."""
         sizes = self.families.offsets.diff()[self.family_of]
-        return path_sum((sizes + STEP).float()[None], self.plan)[0]
+        return path_sum((STEP + SIBLING * sizes).float()[None], self.plan)[0]
 
     @cached_property
     def spans(self) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from hrnfast.head import answers
 from hrnfast.head.fused import fused_loss
 from hrnfast.ops.checks import wide
-from hrnfast.ops.launchers import choice_outputs
+from hrnfast.ops.launchers import choice_outputs, decode_outputs
 from hrnfast.taxonomy.plan import Plan
 
 _LAYER = "Tensor features, Tensor weight, Tensor? bias"
@@ -90,9 +90,8 @@ decode = _define(
     "linear_decode",
     f"({_ANSWER}, float? threshold, SymInt depth, ScalarType? autocast) -> (Tensor, Tensor, Tensor, Tensor)",
     _eagerly(lambda *arguments: answers.decode(*arguments[:-1]), 4),
-    lambda x, weight, bias, allow, tree, kind, temperature, threshold, depth, autocast: (
-        *choice_outputs(weight, x.shape[0]),
-        *choice_outputs(weight, x.shape[0], depth),
+    lambda x, weight, bias, allow, tree, kind, temperature, threshold, depth, autocast: decode_outputs(
+        x.new_empty(x.shape[0], dtype=weight.dtype), depth
     ),
 )
 topk = _define(

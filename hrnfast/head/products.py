@@ -12,8 +12,8 @@ from torch import Tensor
 from hrnfast import _extension
 from hrnfast.head.schedule import MB
 
-# oneDNN generates code for each new shape, which only a large product repays.
-LARGE_SIDE, LARGE_WEIGHT = 64, MB
+# oneDNN generates code for each new shape, which only a large product repays, and keeps it.
+LARGE_SIDE, LARGE_WEIGHT = 128, 4 * MB
 FEW_ROWS = 8
 
 

@@ -137,7 +137,7 @@ def _gradients(
             sums = grad_bias[panel.start : panel.stop]
             gradient = backend.score_gradient(block, totals[run], upstream[run], sums, dtype)
             if grad_features is not None and sweep.rows is not None:
-                grad_features.index_add_(0, sweep.rows[run], matmul(gradient, w).to(exact))
+                grad_features.index_add_(0, sweep.rows[run], (gradient @ w).to(exact))
             elif grad_features is not None:
                 add_product(grad_features[run], gradient, w)
             if grad_w is not None:

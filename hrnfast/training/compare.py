@@ -37,6 +37,7 @@ def compare(
     *,
     test: File | Examples | None = None,
     taxonomy: File | Taxonomy | None = None,
+    ranks: Sequence[str] | None = None,
     features: Any = None,
     backbone: str | None = None,
     pretrained: bool | File = True,
@@ -51,7 +52,7 @@ def compare(
     """
     trunk: dict[str, Any] = {"backbone": backbone, "pretrained": pretrained, "image_size": image_size}
     options = Options(freeze=True, **trunk, **settings)
-    examples, held = _read(labels, test, taxonomy, features, options.seed)
+    examples, held = _read(labels, test, taxonomy, ranks, features, options.seed)
     sets = examples.multi_label or held.multi_label
     baseline = "c-hmcnn" if sets else "flat"
     names = dict.fromkeys(["flat", *(models or (LABEL_SETS if sets else ONE_LABEL))])
@@ -113,19 +114,20 @@ def _read(
     labels: File | Examples,
     test: File | Examples | None,
     taxonomy: File | Taxonomy | None,
+    ranks: Sequence[str] | None,
     features: Any,
     seed: int,
 ) -> tuple[Examples, Examples]:
-    examples, marked = read_samples(labels, taxonomy, features, None, None)
+    examples, marked = read_samples(labels, taxonomy, features, None, None, ranks)
     held = marked if isinstance(marked, Examples) else None
     if not isinstance(labels, Examples):
-        held = _test_rows(labels, examples.taxonomy, features, SPLITS["test"]) or held
+        held = _test_rows(labels, examples.taxonomy, ranks, features, SPLITS["test"]) or held
     if isinstance(test, Examples):
         held = test
     elif test is not None:
         if examples.has_features:
             raise ValueError("with precomputed features, mark the test rows `test` in a `split` column")
-        marked = _test_rows(test, examples.taxonomy, None, (*SPLITS["test"], ""))
+        marked = _test_rows(test, examples.taxonomy, ranks, None, (*SPLITS["test"], ""))
         held = marked or Examples.read(test, examples.taxonomy)
     if held is None:
         examples, held = holdout.split(examples, holdout.take(holdout.deal(examples, seed), HELD_OUT))
@@ -134,7 +136,9 @@ def _read(
     return examples, held
 
 
-def _test_rows(file: File, taxonomy: Taxonomy, features: Any, splits: Sequence[str]) -> Examples | None:
-    labels = read_labels(file, taxonomy)
+def _test_rows(
+    file: File, taxonomy: Taxonomy, ranks: Sequence[str] | None, features: Any, splits: Sequence[str]
+) -> Examples | None:
+    labels = read_labels(file, taxonomy, ranks=ranks)
     rows = [row for row, split in enumerate(labels.splits) if split in splits]
     return Examples.of(labels.select(rows), features) if rows else None

@@ -148,6 +148,9 @@ def test_compare_takes_the_options_for_an_ambiguous_taxonomy(command, folder, tm
     result = command(*quick, "--taxonomy", tree, "--ranks", "b,a", "--json")
     assert list(json.loads(result.out)["flat"]["accuracy"]) == ["b", "a"]
     assert "describe --taxonomy" in command(*quick, "--format", "ranks").err
+    # Without a taxonomy, they are the label file's ranks.
+    write_rows(labels, [("path", "a", "b"), *((f"{k}.jpg", *[*COLOURS][k % 4][::-1]) for k in range(48))])
+    assert list(json.loads(command(*quick, "--ranks", "b,a", "--json").out)["flat"]["accuracy"]) == ["b", "a"]
 
 
 def test_compare_refuses_what_it_cannot_compare(folder):

@@ -76,12 +76,13 @@ def _search_one(rnn: LabelRNN, image: Tensor, width: int, keep: int, rules: _Rul
         found = sorted(found, key=lambda candidate: -candidate[0])[:keep]
         steps = [step for step in steps if step[2] != rnn.end and step[0] > found[-1][0]]
         if not steps:
-            labels = [[*path, *[-1] * (rules.longest - len(path))] for _, path in found]
-            values = [value for value, _ in found]
-            return Paths(torch.tensor([labels], dtype=torch.int64), image.new_tensor([values]))
-        live, log_prob = [[*live[row], label] for _, row, label in steps], image.new_tensor(steps)[:, :1]
-        row, label = torch.tensor([step[1:] for step in steps]).unbind(1)
-        state, context = _extend(rnn, state, row, label)
+            paths = [[*path, *[-1] * (rules.longest - len(path))] for _, path in found]
+            return Paths(torch.tensor([paths], dtype=torch.int64), image.new_tensor([[p for p, _ in found]]))
+        values, rows, labels = zip(*steps)
+        live = [[*live[row], label] for row, label in zip(rows, labels)]
+        log_prob, stems = image.new_tensor(values)[:, None], sorted(set(rows))
+        stem, label = torch.tensor([[stems.index(row) for row in rows], labels]).unbind()
+        state, context = _extend(rnn, state.index_select(0, torch.tensor(stems)), stem, label)
 
 
 def _search_many(rnn: LabelRNN, images: Tensor, width: int, keep: int, rules: _Rules) -> Paths:

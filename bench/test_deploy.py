@@ -1,6 +1,8 @@
 """Inference from uint8 pixels to answers. Weights are untrained and pixels synthetic."""
 
 import copy
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -15,8 +17,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 from torchvision.transforms.functional import to_pil_image
 
+from bench.test_options import every_tree, tax  # noqa: F401
 from bench.trees import tree
-from hrnfast import HRN, Decoder, Predictor, Taxonomy, export_onnx
+from hrnfast import HRN, Decoder, Predictor, Taxonomy, export_onnx, runs
+from hrnfast.deploy import export_bundle
 from hrnfast.deploy.fusing import Body
 from hrnfast.deploy.replay import Replay
 from hrnfast.deploy.session import Session
@@ -168,13 +172,80 @@ def test_decoder_on_inat21(race, resnet, kind, options, rows, tmp_path):
     race(lambda: session(*inputs), {"resnet50": lambda: resnet(images)}, rounds=5 if rows == 1 else 1)
 
 
-@pytest.mark.parametrize("name", ["cub", "inat21", "imagenet21k", "ncbi"])
-def test_decoder_size(race, name, tmp_path):
-    taxonomy, path = tree(name), tmp_path / "decoder.onnx"
-    decoder, scores = Decoder(taxonomy, threshold=0.9), 3 * torch.randn(1, len(taxonomy))
+def exported(decoder, scores, path, **options):
+    """The decoder's session, and what it took to get."""
     start = time.perf_counter()
-    export_onnx(decoder, scores, path)
-    notes = {"export_s": round(time.perf_counter() - start, 2), "nodes": len(taxonomy)}
-    notes["bytes_per_node"] = round(path.stat().st_size / len(taxonomy), 1)
+    export_onnx(decoder, scores[:1], path, **options)
+    written = time.perf_counter()
     session = Session(path.read_bytes())
-    race(lambda: session(scores), {"native kernel": lambda: decoder(scores)}, **notes)
+    notes = {"export_s": round(written - start, 2), "start_ms": round(1e3 * (time.perf_counter() - written))}
+    return session, notes | {"bytes_per_node": round(path.stat().st_size / len(decoder.taxonomy))}
+
+
+def exported_softmax(scores):
+    """What a flat classifier's graph ends in: the best column and its probability."""
+    from hrnfast.deploy.graph import Graph, declared  # the GPU's benchmarks run without onnx
+
+    graph = Graph()
+    graph.inputs = [declared("scores", scores)]
+    graph.outputs = [declared("node", scores.argmax(1)), declared("confidence", scores[:, 0])]
+    prob = graph.add("Softmax", "scores")
+    graph.add("ArgMax", prob, axis=1, keepdims=0, output="node")
+    graph.add("ReduceMax", prob, graph.constant([1]), keepdims=0, output="confidence")
+    return Session(graph.serialized())
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize("kind", ["hrn", "flat", "conditional"])
+@every_tree
+def test_decoder_options(race, tax, kind, rows, tmp_path):  # noqa: F811
+    torch.manual_seed(0)
+    scores = 3 * torch.randn(rows, len(tax.classes if kind == "flat" else tax))
+    allow, decoder = torch.rand(rows, len(tax.classes)) < 0.5, Decoder(tax, kind)
+
+    def graph(*masks, threshold=None, **options):
+        session, _ = exported(Decoder(tax, kind, threshold), scores, tmp_path / "x.onnx", **options)
+        return partial(session, scores, *masks)
+
+    others = {
+        "softmax graph": partial(exported_softmax(scores), scores),
+        "native kernel": lambda: decoder(scores),
+        "threshold 0.9": graph(threshold=0.9),
+        "threshold 0.3": graph(threshold=0.3),
+        "allow": graph(allow, allow=True),
+        "top 5": graph(top_k=5),
+        "top 5 of a rank": graph(top_k=5, rank=1),
+    }
+    plain, notes = exported(decoder, scores, tmp_path / "x.onnx")
+    assert torch.equal(plain(scores)["path"], decoder(scores).path)
+    race(lambda: plain(scores), others, rounds=3, **notes)
+
+
+def test_decoder_on_ncbi(race, tmp_path):
+    decoder = Decoder(tree("ncbi"), threshold=0.9)
+    scores = 3 * torch.randn(1, len(decoder.taxonomy))
+    session, notes = exported(decoder, scores, tmp_path / "x.onnx")
+    others = {
+        "softmax graph": partial(exported_softmax(scores), scores),
+        "native kernel": lambda: decoder(scores),
+    }
+    race(lambda: session(scores), others, **notes)
+
+
+@pytest.mark.parametrize("tax", ["wordnet", "chain"], indirect=True)
+def test_command_start(race, tax, tmp_path):  # noqa: F811
+    """`hrnfast predict` on one image with a ResNet-18 at 160 px. "ours" is from a bundle."""
+    model = HRN(tax, "resnet18", pretrained=False, blocks="lean")
+    model.preprocessing = Preprocessing(160, 160)
+    runs.save(model, tmp_path / "run")
+    export_bundle(model, tmp_path / "bundle")
+    to_pil_image(pixels(1, 400)[0]).save(tmp_path / "photo.jpg")
+
+    def python(*arguments):
+        return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+    def predict(source):
+        return python("-m", "hrnfast", "predict", tmp_path / source, tmp_path / "photo.jpg")
+
+    others = {"run folder": predict("run"), "import torch": python("-c", "import torch")}
+    race(predict("bundle"), others | {"import timm": python("-c", "import timm")}, rounds=1)

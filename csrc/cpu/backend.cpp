@@ -33,7 +33,7 @@ const std::vector<VectorWidth>& vector_widths() {
         __builtin_cpu_supports("avx512vl")) {
       found.push_back({"avx512", 64, avx512::run});
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))  // these all have F16C
       found.push_back({"avx2", 32, avx2::run});
 #endif
     found.push_back({"portable", 16, portable::run});
@@ -136,7 +136,7 @@ CpuTree::CpuTree(const Forest& forest, LayoutRules rules) {
 
 void run_on_cpu(const VectorWidth& width, const CpuTree& tree, Call call) {
   const auto prepare = [&](void* output, int64_t row_bytes) {
-    if (output && call.rows * row_bytes >= 8 * kHugePage) ask_for_huge_pages(output, call.rows * row_bytes);
+    if (output && call.rows * row_bytes >= 2 * kHugePage) ask_for_huge_pages(output, call.rows * row_bytes);
   };
   prepare(call.out.data, call.out.stride * (call.out.dtype < Dtype::kFloat16 ? 4 << call.wide() : 2));
   prepare(call.path, tree.one_row.max_depth * 8),

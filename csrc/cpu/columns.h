@@ -66,7 +66,16 @@ struct Columns {
 
   template <class From, class To, class Stride = Step<1>>
   static HRN_INLINE void copy(const From* __restrict from, To* __restrict to, int count, Stride step = {}) {
-    for (int i = 0; i < count; ++i) to[i] = To(T(from[i * step]));
+    int i = 0;
+#if HRN_VECTOR_BYTES > 16
+    if constexpr (sizeof(T) == 4 && std::is_same_v<Stride, Step<1>>) {  // x86 converts float16 by itself
+      for (; std::is_same_v<From, Float16> && i + 8 <= count; i += 8)
+        _mm256_storeu_ps((float*)(to + i), _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(from + i))));
+      for (; std::is_same_v<To, Float16> && i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i*)(to + i), _mm256_cvtps_ph(_mm256_loadu_ps((const float*)(from + i)), 0));
+    }
+#endif
+    for (; i < count; ++i) to[i] = To(T(from[i * step]));
   }
 
   static __attribute__((noinline)) void convert_in(const Matrix& from, int64_t row, int32_t begin, int count,

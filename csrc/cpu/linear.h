@@ -88,6 +88,7 @@ class Linear : Program<Tile> {
         f.set_entry(values, peak > all(-kInf<T>) ? own : all(-kInf<T>));
         return peak;
       });
+      tile.update_root(values, [](T) { return 0; });  // "none of these" is never banned
     }
     shift_ = Math::larger(all(0), peak);
     tile.map(values, [shift = shift_](V sum) { return Math::exp(sum - shift); });

@@ -134,11 +134,11 @@ def _numbered(plan: Plan, kind: str, ignore_index: int, reduction: str, smoothin
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, target: Tensor, weight: Tensor | None, options: Any) -> Tensor:
-        # Making the gradient now saves reading the scores again. But a compiler may not see it scaled in
-        # place, and in float16 it would underflow before a GradScaler's factor arrives.
+        # Making the gradient now saves a second pass over the tree. But in float16 it would underflow before
+        # a GradScaler's factor arrives, and a GPU gains only where one factor can scale it in place.
         kernels = _kernels(scores)
-        early = kernels is launchers and scores.dtype is not torch.float16
-        early = early and (scores.is_cpu or options[3] != "none")
+        early = scores.is_cpu or (kernels is launchers and options[3] != "none")
+        early = early and scores.dtype is not torch.float16
         result, gradient = kernels.loss(scores, target, weight, *_numbered(*options), early)
         ctx.options, ctx.gradient = options, gradient if early else None
         ctx.save_for_backward(scores, target, weight)
@@ -153,7 +153,9 @@ class _Loss(torch.autograd.Function):
             gradient = _plain_gradient(
                 lambda x: plain.loss(x, target, plan, kind, weight, *rest), scores, upstream
             )
-        elif ctx.gradient is not None and kernels is launchers and launchers.rescale(ctx.gradient, upstream):
+        elif ctx.gradient is not None and kernels is library:  # an ignored row stays 0, come what may
+            gradient = torch.where(ctx.gradient == 0, 0, ctx.gradient * upstream[..., None]).to(scores.dtype)
+        elif ctx.gradient is not None and launchers.rescale(ctx.gradient, upstream):
             gradient, ctx.gradient = ctx.gradient, None
         else:
             gradient = kernels.loss(scores, target, weight, *_numbered(*ctx.options), True, upstream)[1]

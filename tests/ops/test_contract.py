@@ -100,13 +100,16 @@ def test_hooks_run_once_and_a_gradient_penalty_works(native):
         close(actual, expected)
 
 
-def test_an_ignored_row_has_no_gradient_whatever_comes_back(native):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_ignored_row_has_no_gradient_whatever_comes_back(native, compiled):
+    torch.compiler.reset()
+    tree_loss = torch.compile(hrnfast.tree_loss, fullgraph=True, backend="aot_eager", disable=not compiled)
     scores, target = (
         torch.randn(2, 4, device=native, requires_grad=True),
         torch.tensor([0, -100], device=native),
     )
     for reduction in "none", "sum":
-        loss = hrnfast.tree_loss(scores, target, TAX, reduction=reduction)
+        loss = tree_loss(scores, target, TAX, reduction=reduction)
         slope = gradient(loss, scores, torch.full_like(loss, torch.inf))
         assert slope[0].isinf().all() and not slope[1].any()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hrnfast
-from hrnfast import Taxonomy
+from hrnfast import Taxonomy, ops
 from hrnfast.ops.backends import VECTOR_WIDTHS, use_backend
 from tests.ops.samples import close, every_kind, gradient, random_scores, random_tree
 from tests.oracle import Oracle
@@ -82,6 +82,15 @@ def test_columns_of_a_wider_tensor(step, dtype):
     tax = random_tree(2, 600)
     scores = torch.randn(17, 600, step, dtype=dtype)[..., -1]
     assert torch.equal(hrnfast.marginals(scores, tax), hrnfast.marginals(scores.contiguous(), tax))
+
+
+def test_float16_converts_as_torch_does():
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    every = every[every.isfinite()].view(-1, 64)
+    pairs = Taxonomy.from_parents([-1] * 32 + list(range(32)))
+    expected = every.float()
+    expected[:, 32:] += expected[:, :32]
+    assert torch.equal(ops.path_sum(every, pairs.plan), expected.half())
 
 
 @every_kind

@@ -17,8 +17,8 @@
 namespace hrnfast::HRN_ISA {
 
 template <class Tile>
-class Linear : Program<Tile> {
-  using P = Program<Tile>;
+class Linear : Choice<Tile> {
+  using P = Choice<Tile>;
   using P::all, P::call, P::flat, P::kind, P::tile, P::tree, P::values;
   using typename P::Math, typename P::S, typename P::T, typename P::V;
 
@@ -37,10 +37,11 @@ class Linear : Program<Tile> {
   // Returns the rows that it has answered, a bit each.
   uint32_t run() {
     kind == Kind::kHrn ? weigh_paths() : weigh_scores();
+    if (!sound_) return 0;
     if (kind != Kind::kConditional || call.allow.data) add_masses();
     tile.publish_root(values);
     total_ = tile.per_row([&](int64_t row) { return tile.root(row); });
-    require(in_range(total_) & (shift_ < kLargestShift));
+    require(in_range(total_));
     if (!sound_) return 0;
 
     const V unit = reciprocal(total_);
@@ -91,7 +92,8 @@ class Linear : Program<Tile> {
       tile.update_root(values, [](T) { return 0; });  // "none of these" is never banned
     }
     shift_ = Math::larger(all(0), peak);
-    tile.map(values, [shift = shift_](V sum) { return Math::exp(sum - shift); });
+    require(shift_ < kLargestShift);
+    if (sound_) tile.map(values, [shift = shift_](V sum) { return Math::exp(sum - shift); });
   }
 
   void weigh_scores() {

@@ -4,16 +4,18 @@
 // whole team, and (but for `fill` and `trail`) ends with its writes visible to all of it.
 #pragma once
 
-#include <type_traits>
-
+#include "family.h"
+#include "rows.h"
 #include "scalar_math.h"
-#include "tiled.h"
 
 namespace hrnfast {
 
 // Without `kUnrolled` it is slower, and much quicker to compile.
 template <class Scalar, class Team, bool kUnrolled = true>
-class Block {
+class Block : public RowMover<Scalar, Team> {
+  using Base = RowMover<Scalar, Team>;
+  using Base::index, Base::row, Base::team, Base::tree;
+
  public:
   using T = Scalar;
   using V = T;
@@ -26,7 +28,7 @@ class Block {
 
   HRN_INLINE Block(Team& team, const TiledTables& tree, const Call& call, const Exchange<T>& exchange,
                    const Launch& launch, uint32_t job, T* scratch)
-      : team(team), tree(tree), call(call), exchange(exchange), launch(launch), scratch(scratch) {
+      : Base(team, tree), call(call), exchange(exchange), launch(launch), scratch(scratch) {
     const uint32_t inner = launch.rows_first ? call.rows : launch.tiles.end - launch.tiles.begin;
     row = launch.rows_first ? job % inner : job / inner;
     index = launch.tiles.begin + (launch.rows_first ? job / inner : job % inner);
@@ -109,37 +111,6 @@ class Block {
 
   HRN_INLINE T root(int64_t) const { return top() ? top_root : exchange.root[row]; }
 
-  // `Stored` is the source's element type, where the caller knows it.
-  template <class Stored = void, class Combine>
-  HRN_INLINE void load(Array array, const Matrix& source, bool by_column, Combine combine) {
-    with_row<Stored>(source, [&](const auto* from) {
-      prefetch(from, by_column);
-      each_batch(from, column_step(source), by_column, [&](const auto address, const Batch<uint16_t>& slots) {
-        std::decay_t<decltype(*from)> in[kBatch];
-        T old[kBatch];
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) in[u] = *address(u);
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) old[u] = slots.at[u] == kNoSlot ? 0 : array[slots.at[u]];
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
-          const T value = combine(old[u], T(in[u]));
-          if (slots.at[u] != kNoSlot) array[slots.at[u]] = value;
-        }
-      });
-    });
-  }
-
-  template <class Change>
-  HRN_INLINE void store(Array array, const Matrix& sink, bool by_column, Change change) {
-    with_row<void>(sink, [&](auto* to) {
-      each_batch(to, 1, by_column, [&](const auto address, const Batch<uint16_t>& slots) {
-        T out[kBatch];
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) out[u] = slots.at[u] == kNoSlot ? 0 : array[slots.at[u]];
-        HRN_UNROLL for (int u = 0; u < kBatch; ++u) {
-          if (slots.at[u] != kNoSlot) *address(u) = change(out[u]);
-        }
-      });
-    });
-  }
-
   template <class Step>
   HRN_INLINE void up(Channel channel, Array array, Step step) {
     T* ports = ports_of(channel);
@@ -211,39 +182,8 @@ class Block {
   }
 
  private:
-  // The compiler drops the loads of whatever a step does not use.
-  struct Record {
-    PackedFamily packed;
-    int32_t enter, leave;
-
-    HRN_INLINE int size() const { return packed.shape & kSizeBits; }
-  };
-
   template <int kWidth>
-  struct Family : Record {
-    static constexpr int width = kWidth;
-    using Record::packed;
-
-    struct Children {
-      T at[kWidth];
-      HRN_INLINE T operator[](int j) const { return at[j]; }
-    };
-
-    HRN_INLINE bool exists(int j) const { return j == 0 || j < this->size(); }
-    HRN_INLINE T entry(Array array) const { return array[packed.entry]; }
-    HRN_INLINE void set_entry(Array array, T value) const { array[packed.entry] = value; }
-    HRN_INLINE Children children(Array array, T pad) const {
-      Children result;
-      HRN_UNROLL for (int j = 0; j < kWidth; ++j) result.at[j] = exists(j) ? (array + packed.first)[j] : pad;
-      return result;
-    }
-    HRN_INLINE void set_child(Array array, int j, T value) const {
-      if (exists(j)) (array + packed.first)[j] = value;
-    }
-    HRN_INLINE bool has(Shape flag) const { return packed.shape & flag; }
-    HRN_INLINE bool is(int32_t position) const { return position == this->enter; }
-    HRN_INLINE bool above(int32_t position) const { return position > this->enter && position < this->leave; }
-  };
+  using Family = ThreadFamily<T, kWidth>;
 
   HRN_INLINE Span families() const {
     return {tree.level_start[shape().levels.begin], tree.level_start[shape().levels.end]};
@@ -251,17 +191,6 @@ class Block {
 
   HRN_INLINE Record fetch(int32_t f) const {
     return {whole(tree.families[f]), tree.family_enter[f], tree.family_leave[f]};
-  }
-
-  // Reads a small struct in one load, not field by field.
-  template <class Small>
-  static HRN_INLINE Small whole(const Small& value) {
-#ifdef __CUDA_ARCH__
-    using Words = std::conditional_t<sizeof(Small) == 8, uint2, uint4>;
-    return bits_as<Small>(__ldg(reinterpret_cast<const Words*>(&value)));
-#else
-    return value;
-#endif
   }
 
   template <class Body>
@@ -305,81 +234,14 @@ class Block {
     step(Family<kGpuRules.fan>{record});
   }
 
-  // A GPU's rows arrive in one piece. The host's team gets CPU tensors as they are.
-  static HRN_INLINE int64_t column_step([[maybe_unused]] const Matrix& matrix) {
-#ifdef __CUDA_ARCH__
-    return 1;
-#else
-    return matrix.step;
-#endif
-  }
-
-  HRN_INLINE const Chunks<Pointer>& chunks(bool by_column) const {
-    return by_column ? tree.column_chunks : tree.node_chunks;
-  }
-
-  // Asks for the whole tile at once, which is more than registers could keep in flight.
-  template <class Stored>
-  HRN_INLINE void prefetch([[maybe_unused]] const Stored* from, [[maybe_unused]] bool by_column) const {
-#ifdef __CUDA_ARCH__
-    constexpr int kLine = 128 / sizeof(Stored), kLines = kChunkSize / kLine;
-    const Span span = chunks(by_column).of_tile[index];
-    HRN_ROLLED for (uint32_t i = span.begin * kLines + team.rank(); i < span.end * kLines; i += team.size()) {
-      const int32_t window = chunks(by_column).window[i / kLines];
-      if (window >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + window + i % kLines * kLine));
-    }
-#endif
-  }
-
-  template <class Stored, class Body>
-  HRN_INLINE void each_batch(Stored* row, int64_t step, bool by_column, Body body) {
-#ifdef __CUDA_ARCH__
-    asm("" : "+l"(row));  // or the compiler works out the row's address again for every element
-    __builtin_assume(__isGlobal(row));
-#endif
-    const Chunks<Pointer> table = chunks(by_column);
-    const Span span = table.of_tile[index];
-    HRN_ROLLED for (uint32_t i = span.begin * kWarp + team.rank(); i < uint32_t(span.end * kWarp);
-                    i += team.size()) {
-      const Batch<uint16_t> slots = whole(table.slots[i]);
-      if (const int32_t window = table.window[i / kWarp]; window >= 0) {
-        Stored* const first = row + (window + i % kWarp) * step;
-        body([=](int u) { return first + u * (kWarp * step); }, slots);
-      } else {
-        const Batch<int32_t> ids = table.lists[~window * kWarp + i % kWarp];
-        body([&](int u) { return row + ids.at[u] * step; }, slots);
-      }
-    }
-    team.sync();
-  }
-
-  template <class Stored, class Body>
-  HRN_INLINE void with_row(const Matrix& matrix, Body body) const {
-    if constexpr (!std::is_void_v<Stored>) {
-      body(matrix.row<Stored>(row));
-    } else if (matrix.dtype == Dtype::kFloat32) {
-      body(matrix.row<float>(row));
-    } else if constexpr (sizeof(T) == 8) {
-      body(matrix.row<double>(row));
-    } else if (matrix.dtype == Dtype::kFloat16) {
-      body(matrix.row<Float16>(row));
-    } else {
-      body(matrix.row<Bfloat16>(row));
-    }
-  }
-
   HRN_INLINE T* ports_of(Channel channel) const {
     return exchange.ports + (row * kChannels + channel) * tree.port_count;
   }
 
-  Team& team;
-  const TiledTables& tree;
   const Call& call;
   const Exchange<T>& exchange;
   const Launch& launch;
   T* const scratch;
-  int64_t row;
-  int32_t index;
   T top_root = 0;
 };
 

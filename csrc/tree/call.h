@@ -61,7 +61,10 @@ struct Call {
 
   HRN_INLINE bool wide() const { return scores.dtype == Dtype::kFloat64; }
   // The one request that only the CPU serves.
-  HRN_INLINE bool masked_gradient() const { return upstream.data && allow.data && kind != Kind::kFlat; }
+  HRN_INLINE bool masked_gradient() const {
+    return (op == Op::kMarginalsBackward || op == Op::kLogMarginalsBackward) && allow.data &&
+           kind != Kind::kFlat;
+  }
   // Whether the program needs a second scratch array.
   HRN_INLINE bool paired() const {
     return (op >= Op::kMarginalsBackward && op <= Op::kSubtreeMaxBackward) || smoothing > 0;

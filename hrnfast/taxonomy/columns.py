@@ -52,8 +52,20 @@ _NOT_RANKS = {*ID, *DISPLAY, *COLUMN, *IMAGE, *SPLIT, *NOTES, ""}
 _LEVEL = re.compile(r"(level|category)\d+")
 # Too common as names to find a header by, but they confirm one.
 _PERHAPS_LEVEL = re.compile(r"top|mid|middle|low|bottom|leaf|kind|item|(l|lvl|cat|tier|rank)\d+")
+# The ranks of other languages. Some are English names too, so one alone says nothing.
+_FOREIGN_RANK = re.compile(
+    r"(unter|über|ober|haupt|sous|sub|sotto|onder)?(reich|stamm|klasse|ordnung|familie|gattung|art|règne"
+    r"|embranchement|classe|ordre|famille|genre|espèce|reino|filo|clase|orden|ordem|fam[ií]lia|g[éê]nero"
+    r"|esp[eé]cie|regno|ordine|famiglia|genere|specie|rijk|orde|geslacht|soort|artikel|produ[ik]t|produc?to)"
+    r"|\w*(gruppe|groupe|grupo|gruppo|groep|kategorie|cat[eé]gor[ií][ae])|[界门門纲綱目科属屬种種]|[大中小][类類]"
+)
 _ALIASES = {"specificepithet": "species", "speciesepithet": "species", "infraspecificepithet": "subspecies"}
 IMAGE_SUFFIXES = _words(".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif .heic .heif")
+RANK_MARK = "rank:"  # in front of a heading, it says that the column is a rank
+_MARKED = re.compile(rf"{RANK_MARK}\s*(.+)", re.IGNORECASE)
+IDS_HEADER = _words("id parent_id name rank column source_id display_name")
+_ANSWER = _words("node name rank confidence lineage")
+_CONFIDENCE = re.compile(r"(?!top\d+_)(.+)_confidence", re.IGNORECASE)
 RANKS_OPTION = "name the rank columns, coarse to fine, with ranks=[...] (--ranks a,b,c)"
 
 
@@ -65,9 +77,14 @@ def key(heading: str) -> str:
 
 def is_heading(cell: str) -> bool:
     word = key(cell)
-    return (
-        word in _KNOWN or word.removesuffix("id") in _KNOWN or is_parent(cell) or bool(_LEVEL.fullmatch(word))
-    )
+    known = word in _KNOWN or word.removesuffix("id") in _KNOWN or bool(_LEVEL.fullmatch(word))
+    return known or is_parent(cell) or bool(_MARKED.fullmatch(cell))
+
+
+def names_ranks(row: Sequence[str]) -> bool:
+    """Whether two cells are words for ranks that alone would make no header."""
+    words = map(key, row)
+    return sum(bool(_PERHAPS_LEVEL.fullmatch(word) or _FOREIGN_RANK.fullmatch(word)) for word in words) > 1
 
 
 def stands_out(table: Table) -> bool:
@@ -106,11 +123,26 @@ def image_column(table: Table) -> int | None:
     return next(files, None) if named is None else named
 
 
+def holds_answers(table: Table) -> bool:
+    """Whether `predict` or `decode` wrote this table."""
+    return {*_ANSWER} <= {*table.keys}
+
+
+def declared_ranks(table: Table) -> dict[str, int]:
+    """The rank columns that the header itself points out: by the mark, or by an answer's confidences."""
+    header = list(enumerate(table.header))
+    if not holds_answers(table):
+        return {rank[1]: at for at, cell in header if (rank := _MARKED.fullmatch(cell))}
+    return {rank[1].lower(): at - 1 for at, cell in header if (rank := _CONFIDENCE.fullmatch(cell))}
+
+
 def rank_columns(table: Table, ranks: Sequence[str] | None = None) -> dict[str, int]:
     """The position of each rank's column, coarse to fine. Raises where the header leaves a doubt."""
     keys = table.keys
     if ranks is not None:
         return {rank: table.require(rank) for rank in ranks}
+    if declared := declared_ranks(table):
+        return declared
     image = image_column(table)
     found = [
         at

@@ -1,7 +1,7 @@
 """A label file's rows with their labels still as text."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,14 +68,27 @@ def read_label_rows(path: Path, taxonomy: Taxonomy | None, ranks: Sequence[str] 
         for cell, line, own in zip(table.column(image), table.lines, labels):
             if own and not cell:
                 raise ValueError(f"line {line} has a label but no {table.header[image]}")
-            paths.append(path.parent / cell.replace("\\", "/"))
+        paths = image_paths(path, table, table.column(image))
     return LabelRows(labels, paths, splits, table.lines, ranks)
+
+
+def image_paths(file: Path, table: Table, cells: Iterable[str]) -> list[Path]:
+    """Paths start at the table's folder. Those that `predict` wrote may start at the working one instead."""
+    names = [cell.replace("\\", "/") for cell in cells]
+    elsewhere = columns.holds_answers(table) and not any((file.parent / name).is_file() for name in names)
+    return [Path(name) if elsewhere else file.parent / name for name in names]
 
 
 def read_cells(
     table: Table, taxonomy: Taxonomy | None, ranks: Sequence[str] | None
 ) -> tuple[list[list[Text]], Sequence[str]]:
     """Each row's labels, and the ranks if they come from rank columns."""
+    if ranks is None and (declared := columns.declared_ranks(table)):
+        labels: list[Text] = list(table.select(declared.values()))
+        if taxonomy is not None and columns.holds_answers(table):  # a node with no rank has no column
+            answers = table.select(map(table.require, ("rank", "lineage")))
+            labels = [own if rank else lineage or own for own, (rank, lineage) in zip(labels, answers)]
+        return [[label] if any(label) else [] for label in labels], list(declared)
     if ranks is None and taxonomy is not None and columns.key(taxonomy.ranks[-1]) in table.keys:
         ranks = [rank for rank in taxonomy.ranks if columns.key(rank) in table.keys]
         if len(ranks) == 1 and any(SEPARATOR in own for own in taxonomy.source_ids):

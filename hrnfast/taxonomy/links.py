@@ -3,7 +3,7 @@
 import graphlib
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from hrnfast.taxonomy.draft import Draft
 from hrnfast.taxonomy.forest import MAX_NODES, check_size, checked_depths, cycle_error
 
 POLICIES = ("first", "deepest", "shallowest")
-_UNRANKED = {"", "no rank", "unranked", "clade"}
+_UNRANKED = ("", "no rank", "unranked", "clade")
 
 Rivals = dict[int, dict[int, int]]  # node -> each of its several parents -> the line that says so
 
@@ -113,9 +113,9 @@ class SeveralParents(ValueError):
     """The links form a graph in which some node has more than one parent."""
 
 
-def set_ranks(draft: Draft, rank_names: Sequence[str]) -> None:
+def set_ranks(draft: Draft, rank_names: Sequence[str], unranked: Container[str] = _UNRANKED) -> None:
     """Give each node its rank, and order the ranks from coarse to fine as the tree nests them."""
-    ranks = [name for name in dict.fromkeys(rank_names) if name not in _UNRANKED]
+    ranks = [name for name in dict.fromkeys(rank_names) if name not in unranked]
     if not ranks:
         return
     codes = {name: code for code, name in enumerate(ranks)}

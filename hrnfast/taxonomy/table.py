@@ -131,7 +131,7 @@ class Table:
         rows, lines, start = self.rows, self.lines, 0
         for at in range(len(rows) - 1):
             text = rows[at][0]
-            if text.startswith("#"):
+            if text.startswith("# " if at > start else "#"):  # below a header, "#1 sellers" is a name
                 start = at + 1
                 continue
             listed = len(rows[at]) > 1 or ">" in text or ("/" in text and " " not in text)

@@ -5,7 +5,9 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from hrnfast.taxonomy.columns import IDS_HEADER, RANK_MARK
 from hrnfast.taxonomy.lookup import SEPARATOR
 from hrnfast.taxonomy.output import csv_writer, replacing
 from hrnfast.taxonomy.tree import Taxonomy
@@ -26,8 +28,28 @@ def write_taxonomy(taxonomy: Taxonomy, path: str | os.PathLike[str], format: str
             temporary.write_text(json.dumps(taxonomy.to_dict(), ensure_ascii=False) + "\n", encoding="utf-8")
         return
     header, rows = _TABLES[format](taxonomy)
+    if format in ("ranks", "paths"):  # their readers judge a file by its words
+        rows = list(rows)
+        headers = [header, [RANK_MARK + rank for rank in header]] if format == "ranks" else [header]
+        header = next((own for own in headers if _reads_back(taxonomy, (own, rows), format, suffix)), ())
+        if not header:
+            raise ValueError(f"these names would not read back from {format}: use the format 'ids' or JSON")
     with csv_writer(path, header) as write:
         write(rows)
+
+
+def _reads_back(taxonomy: Taxonomy, table: Rows, format: str, suffix: str) -> bool:
+    def content(tree: Taxonomy) -> tuple[list[tuple[str, ...]], list[str]]:
+        ranks = [rank.lower() for rank in tree.ranks if format == "ranks"]
+        return [tree.path(leaf) for leaf in tree.leaves.tolist()], ranks
+
+    with TemporaryDirectory() as folder:
+        with csv_writer(trial := Path(folder, f"trial{suffix}"), table[0]) as write:
+            write(table[1])
+        try:
+            return content(Taxonomy.load(trial)) == content(taxonomy)
+        except ValueError:
+            return False
 
 
 def _ids(taxonomy: Taxonomy) -> Rows:
@@ -35,7 +57,7 @@ def _ids(taxonomy: Taxonomy) -> Rows:
     for column, node in enumerate(taxonomy.classes.tolist()):
         columns[node].append(str(column))
     ranks = (*taxonomy.ranks, "")
-    return ("id", "parent_id", "name", "rank", "column", "source_id", "display_name"), (
+    return IDS_HEADER, (
         (
             node,
             parent if parent >= 0 else "",
@@ -83,8 +105,6 @@ def _edges(taxonomy: Taxonomy) -> Rows:
 
 def _paths(taxonomy: Taxonomy) -> Rows:
     _require_distinct(zip(taxonomy.parents.tolist(), taxonomy.names), "under one parent", "paths")
-    if taxonomy.depth == 1 or any(SEPARATOR in name for name in taxonomy.names):
-        raise ValueError("these names would not read back from paths: use the format 'ids' or JSON")
     return ("category",), ([SEPARATOR.join(taxonomy.path(leaf))] for leaf in taxonomy.leaves.tolist())
 
 

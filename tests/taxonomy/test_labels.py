@@ -1,8 +1,12 @@
 import random
+from pathlib import Path
 
 import pytest
+import torch
 
-from hrnfast import Taxonomy, read_labels
+from hrnfast import Taxonomy, decode, read_labels
+from hrnfast.taxonomy.answers import Answers
+from hrnfast.taxonomy.output import csv_writer
 from tests.taxonomy.samples import random_paths, saved
 
 RANKS = ("order", "family", "species")
@@ -154,3 +158,37 @@ def test_one_column_of_label_sets_is_not_split_into_ranks(write, title):
 def test_one_column_of_labels_keeps_its_commas_and_a_title_is_no_column(write):
     assert names(read_labels(write("label\nhen, red\nhen, grey\nduck, wild\n")))[2] == ["duck, wild"]
     assert names(read_labels(write("Labels\npath;species\na;alba\nb;minor\n"), TREE)) == [["alba"], ["minor"]]
+
+
+def write_answers(file, tax, nodes):
+    """As `predict` writes them, for images 0.jpg, 1.jpg and so on."""
+    every = tax.with_classes(range(len(tax)))  # the same ids, and each a column
+    answers = Answers(tax)
+    rows = answers.rows(*decode(9 * torch.eye(len(tax))[nodes], every, "flat"))
+    with csv_writer(file, ["path", *answers.header]) as write:
+        write([f"{at}.jpg", *row] for at, row in enumerate(rows))
+    return file
+
+
+@pytest.mark.parametrize("ranks", [RANKS, ("Top", "Mid", "Leaf"), ("section", "name", "code")])
+def test_predictions_read_back_as_labels(tmp_path, ranks):
+    tax = Taxonomy.from_paths([("O", "F", "alba"), ("O", "", "nigra"), ("O", "G", "minor")], ranks)
+    file = write_answers(tmp_path / "answers.csv", tax, [0, 1, tax.index("G")])
+    for labels in read_labels(file), read_labels(file, tax):
+        assert names(labels) == [["alba"], ["nigra"], ["G"]]
+        assert [rank.lower() for rank in labels.taxonomy.ranks] == [rank.lower() for rank in ranks]
+    assert Taxonomy.load(file).path(0) == ("O", "F", "alba")
+
+
+def test_a_predicted_node_with_no_rank_reads_back(write, tmp_path):
+    tax = Taxonomy.load(write("id,parent_id,name,rank\n1,,O,order\n2,1,K,clade\n3,2,F,family\n4,,blank,\n"))
+    file = write_answers(tmp_path / "answers.csv", tax, list(range(len(tax))))
+    assert read_labels(file, tax).target.tolist() == list(range(len(tax)))
+
+
+def test_predictions_in_another_folder_find_their_images(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = write_answers(tmp_path / "out" / "answers.csv", TREE, [0])
+    assert read_labels(file).paths == [Path("0.jpg")]
+    beside = write("", "out/0.jpg")
+    assert read_labels(file).paths == [beside]

@@ -27,6 +27,7 @@ SEVEN = ("kingdom", "phylum", "class", "order", "family", "genus", "species")
         "A,B\nB,c\nB,d\nA,e\n",
         "A B\nB c\nB d\nA e\n",
         "Our tree, by parent\n\nA B\nB c\nB d\nA e\n",
+        "Name:,Rank:,Parent:\nA,x,\nB,y,A\nc,z,B\nd,z,B\ne,y,A\n",
         "Child,Parent\nA,\nB,A\nc,B\nd,B\ne,A\n",
         "A\tB\te\nB\tc\td\n",
         "A,B,c\nA,B,d\nA,e\n",
@@ -161,7 +162,7 @@ def test_commas_and_dashes_in_paths_are_part_of_the_names(write):
 @pytest.mark.parametrize(
     ("content", "message", "cure", "nodes"),
     [
-        ("kind,item\nA,x\nA,y\n", "format='ranks' or format='edges'", {"format": "ranks"}, 3),
+        ("aisle,box\nA,x\nA,y\n", "format='ranks' or format='edges'", {"format": "ranks"}, 3),
         ("A,x\nB,y\nB,z\n", "format='ranks' or format='edges'", {"format": "edges"}, 5),
         ("category,subcategory\nA,B\nB,c\n", "format='ranks' or format='edges'", {"format": "edges"}, 3),
         ("over,under\nA,B\nB,c\n", "parent=", {"parent": "over"}, 3),
@@ -174,7 +175,7 @@ def test_commas_and_dashes_in_paths_are_part_of_the_names(write):
         ("Our Brands,Acme\n\nA,x\nA,y\n", "line 1 may be a header", {"format": "edges"}, 5),
         ("n1 n2\n\nn3 n4\nn3 n5\n", "line 1 may be a header", {"format": "edges"}, 5),
         ("Food,Tea,Green\nToys,Kites,Box\nToys,Kites,Delta\n", "or the first path", {"format": "paths"}, 7),
-        ("Reich,Gattung,Art\nA,B,c\nA,B,d\n", "or the first path", {"format": "ranks"}, 4),
+        ("Aisle,Shelf,Box\nA,B,c\nA,B,d\n", "or the first path", {"format": "ranks"}, 4),
         ("c,B,A\nd,B,A\nf,E,A\n", "from fine to coarse", {"format": "paths"}, 9),
         ("cat\ndog\ngreat tit\ngreat auk\n", "no tree in it", {"format": "paths"}, 4),
         ("cat\ndog\n", "no tree in it", {"format": "paths"}, 2),
@@ -272,6 +273,60 @@ def test_unnamed_levels_read_back(tmp_path, depth, format):
     tax.save(tmp_path / "taxa.csv", format)
     loaded = Taxonomy.load(tmp_path / "taxa.csv")
     assert (loaded.ranks, loaded.path(0)) == (tax.ranks, tax.path(0))
+
+
+ROUND_TRIP = [("#1 sellers", "Tea", "Green"), ("Toys", "Kites", "Other"), ("Toys", "Balls", "Other")]
+
+
+@pytest.mark.parametrize("format", ["ids", "ranks"])
+@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        "Top Mid Leaf",
+        "Ordnung Familie Art",
+        "Aisle Shelf Box",
+        "section name code",
+        "country region location",
+        "set parent child",
+        "species clade individual",
+    ],
+)
+def test_any_rank_names_read_back(tmp_path, ranks, width, format):
+    tax = Taxonomy.from_paths([path[:width] for path in ROUND_TRIP], ranks.split()[-width:])
+    tax.save(tmp_path / "taxa.csv", format)
+    loaded = Taxonomy.load(tmp_path / "taxa.csv")
+    assert paths_of(loaded) == paths_of(tax)
+    spelt = str if format == "ids" else str.lower
+    assert [*map(spelt, loaded.ranks)] == [*map(spelt, tax.ranks)]
+
+
+def test_only_a_header_that_would_be_misread_is_marked(tmp_path):
+    for ranks, header in ("order,family,species",) * 2, ("a,name,code", "rank:a,rank:name,rank:code"):
+        Taxonomy.from_paths(ROUND_TRIP, ranks.split(",")).save(tmp_path / "taxa.csv", "ranks")
+        assert (tmp_path / "taxa.csv").read_text().splitlines()[0] == header
+
+
+@pytest.mark.parametrize(
+    "header", ["Ordnung,Familie,Art", "Warengruppe,Untergruppe,Artikel", "Ordre,Famille,Espèce", "目,科,种"]
+)
+def test_ranks_in_other_languages_make_a_header(write, header):
+    assert paths_of(Taxonomy.load(write(f"{header}\nA,B,c\nA,B,d\nA,e,\n"))) == SMALL
+    with pytest.raises(ValueError, match="or the first path"):
+        Taxonomy.load(write("Art,Prints,Posters\nA,B,c\nA,B,d\n"))
+
+
+@pytest.mark.parametrize("paths", [ROUND_TRIP, [("a",), ("b",), ("c",), ("d",), ("E", "f")]])
+def test_paths_read_back(tmp_path, paths):
+    tax = Taxonomy.from_paths(paths)
+    tax.save(tmp_path / "taxa.txt")
+    assert Taxonomy.load(tmp_path / "taxa.txt") == tax
+
+
+def test_paths_that_would_not_read_back_are_not_written(tmp_path):
+    with pytest.raises(ValueError, match="would not read back"):
+        Taxonomy.from_paths([("A", "b > c"), ("A", "d")]).save(tmp_path / "taxa.txt")
+    assert not (tmp_path / "taxa.txt").exists()
 
 
 def test_bioclip_items_are_columns(write):

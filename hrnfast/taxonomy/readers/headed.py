@@ -1,8 +1,11 @@
 """Tables with a header: rank columns, a column of paths, or a column that names the parent."""
 
+from dataclasses import replace
+
 from hrnfast.taxonomy import columns
 from hrnfast.taxonomy.draft import Draft, as_whole, plain_ids
 from hrnfast.taxonomy.links import read_edges, read_records, set_ranks
+from hrnfast.taxonomy.lookup import SEPARATOR
 from hrnfast.taxonomy.readers.options import Options
 from hrnfast.taxonomy.readers.paths import mostly_arrows, split_paths
 from hrnfast.taxonomy.table import Table
@@ -19,6 +22,8 @@ _RANK_LEVELS: dict[float, str] = {
 
 
 def read_headed(table: Table, options: Options) -> Draft:
+    if options.format is None and columns.declared_ranks(table):
+        options = replace(options, format="ranks")
     parent = _parent_column(table, options)
     if parent is not None:
         return _read_links(table, parent, options)
@@ -63,6 +68,8 @@ def path_column(table: Table) -> int | None:
     """The column whose cells read "A > B > C", unless Linnaean columns spell the same out."""
     if sum(word in columns.LINNAEAN for word in table.keys) > 1:
         return None
+    if len(table.header) == 1 and any(SEPARATOR in row[0] for row in table.rows):
+        return 0
     sample = table.take(range(min(len(table.rows), 500)))
     return next((at for at in range(len(table.header)) if mostly_arrows(sample.column(at))), None)
 
@@ -140,7 +147,9 @@ def _read_links(table: Table, parent: int, options: Options) -> Draft:
     draft, nodes = read_records(ids, above, table.lines, options.multiple_parents, table.unit, names)
     if (source := table.find(["sourceid"])) is not None:
         draft.source_ids = draft.spread(nodes, plain_ids(table.column(source)))
-    if (rank := table.find(columns.RANK)) is not None:
+    if table.keys == [*map(columns.key, columns.IDS_HEADER)]:  # from `save`: "Top" and "clade" are meant
+        set_ranks(draft, draft.spread(nodes, table.column(table.require("rank"))), unranked=[""])
+    elif (rank := table.find(columns.RANK)) is not None:
         set_ranks(draft, draft.spread(nodes, (cell.lower().rstrip(".") for cell in table.column(rank))))
     elif (rank := table.find(["ranklevel"])) is not None:
         set_ranks(draft, draft.spread(nodes, map(_rank_at_level, table.column(rank))))

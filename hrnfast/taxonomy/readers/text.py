@@ -85,6 +85,13 @@ def _read_bare(whole: Table, path: Path, options: Options) -> Draft:
     rows, widest = table.rows, max(map(len, table.rows))
     if layout is None and (darknet := _darknet_rows(whole)):
         return _read_darknet(darknet, path)
+    if (
+        layout is None
+        and options.parent is None
+        and columns.names_ranks(rows[0])
+        and not table.recurs(rows[0][0])
+    ):
+        return read_headed(table.under_header(0), options)
     if layout == "ids" or (options.parent is not None and widest > 2):
         return _read_numbered(table, widest, options)
     if layout == "edges" or (layout is None and table.width <= 2 and widest == 2):

@@ -78,7 +78,8 @@ def train(
     if os.environ.get("RANK", "0") != "0":
         return
     record = runs.describe(output)["training"]
-    typer.echo(f"Trained on {record['samples']:,} samples for {record['epochs']} epochs, and wrote {output}")
+    length = f"{record['epochs']} epoch{'s' * (record['epochs'] != 1)}"
+    typer.echo(f"Trained on {record['samples']:,} samples for {length}, and wrote {output}")
     if held_out := record.get("held_out"):
         figures = (
             f"{rank} {accuracy:.1%} of {held_out['support'][rank]:,}"

@@ -17,6 +17,7 @@ from torch import Tensor
 from hrnfast.images import File, LowResolution
 from hrnfast.saved_scores import mapped
 from hrnfast.taxonomy.labels import Labels, read_labels
+from hrnfast.taxonomy.spelling import folded
 from hrnfast.taxonomy.tree import Taxonomy
 
 log = logging.getLogger("hrnfast")
@@ -146,7 +147,23 @@ def _read(source: File, taxonomy: Taxonomy | None, ranks: Sequence[str] | None =
     labels = read_labels(source, taxonomy, ranks=ranks)
     if labels.unlabelled:
         log.warning("left out %d rows of %s that have no label", labels.unlabelled, source)
+    if taxonomy is None:
+        _warn_of_spellings(labels.taxonomy, source)
     return labels
+
+
+def _warn_of_spellings(tree: Taxonomy, source: File) -> None:
+    """Where the labels make the tree, a typo makes a class. It is no error: "a" and "A" may be two."""
+    seen: dict[tuple[int, str], str] = {}
+    for parent, name in zip(tree.parents.tolist(), tree.names):
+        if (first := seen.setdefault((parent, folded(name)), name)) != name:
+            log.warning(
+                "%r and %r count as two taxa; `hrnfast taxonomy check %s` lists such names",
+                first,
+                name,
+                source,
+            )
+            return
 
 
 def _feature_rows(features: Any, labels: Labels) -> Tensor:

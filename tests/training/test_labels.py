@@ -96,3 +96,10 @@ def test_a_label_with_no_labelled_class_under_it_stays_coarse():
     family = TREE.index("family0")
     assert (guesses.nodes[examples.target == family] == family).all()
     torch.testing.assert_close(guesses.shares.sum(1), torch.ones(len(examples)))
+
+
+@pytest.mark.parametrize(("order", "warns"), [("AVES", True), ("Aves.", True), ("Aves", False)])
+def test_a_second_spelling_of_a_label_is_pointed_out(tmp_path, caplog, order, warns):
+    (file := tmp_path / "labels.csv").write_text(f"order,species\nAves,a\n{order},b\n")
+    Examples.read(file, features=torch.zeros(2, 3))
+    assert (f"'Aves' and '{order}' count as two taxa" in caplog.text) == warns

@@ -1,10 +1,9 @@
 """The plan: every index table that the tree passes read, built once when a taxonomy is made."""
 
-import copy
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -57,6 +56,7 @@ class Plan:
             self.enter, self.leave = as_table(enter), as_table(leave)
             self.columns = groups_of(classes, self.size)
             self.families = families_of(parents, enter, leave)
+        self._attributes = (*vars(self), "_attributes")  # torch 2.11 cannot compile `vars` or `copy.copy`
 
     @staticmethod
     def of(handle: int) -> "Plan":
@@ -72,19 +72,15 @@ class Plan:
         device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
         if device == self.device or device in self._copies:
             return self._copies.get(device, self)
-        moved = copy.copy(self)
+        moved = object.__new__(Plan)
         with torch.inference_mode(False):
-            vars(moved).update({name: _move(table, device) for name, table in vars(self).items()})
+            for name in self._attributes:
+                setattr(moved, name, _move(getattr(self, name), device))
         moved.device, moved._copies = device, {}  # no cycle, so the tables go with their last user
         if type(moved.parents) is Tensor and not torch.compiler.is_compiling():  # never keep a traced copy
             self._copies[device] = moved
             self._native.plans.add(moved)
         return moved
-
-    def __copy__(self) -> "Plan":
-        twin = object.__new__(Plan)
-        vars(twin).update(vars(self))
-        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
         return self
@@ -99,7 +95,7 @@ class _NativeTree:
     """Owns a tree in the extension, under a number that an op can take as an argument."""
 
     _handles = itertools.count(2)  # tracing treats 0 and 1 as constants
-    alive: "weakref.WeakValueDictionary[int, _NativeTree]" = weakref.WeakValueDictionary()
+    alive: ClassVar["weakref.WeakValueDictionary[int, _NativeTree]"] = weakref.WeakValueDictionary()
 
     def __init__(self, *tables: np.ndarray) -> None:
         self.handle = next(self._handles)

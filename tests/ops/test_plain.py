@@ -44,3 +44,9 @@ def test_a_target_out_of_range_raises_on_the_cpu(wrong):
         per_sample(scores, torch.tensor([0, wrong]))
     with use_backend("plain"), pytest.raises(IndexError, match=f"target {wrong} is out of range"):
         hrnfast.tree_loss(scores, torch.tensor([0, wrong]), tax)
+
+
+def test_a_compiled_function_moves_the_tables_itself():
+    tax, scores = Taxonomy.from_parents([2, 2, -1]), torch.zeros(2, 3, device="meta")
+    compiled = torch.compile(lambda x: hrnfast.marginals(x, tax), fullgraph=True, backend="aot_eager")
+    assert compiled(scores).is_meta and hrnfast.marginals(scores, tax).is_meta

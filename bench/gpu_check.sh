@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Build, tests, compute-sanitizer and benchmarks on this machine's GPU. The log goes beside the results.
 set -uo pipefail
-export HRNFAST_RESULTS=${HRNFAST_RESULTS:-bench/results}
+export PYTHONUNBUFFERED=1 HRNFAST_RESULTS=${HRNFAST_RESULTS:-bench/results}
 pytest="$PYTHON -m pytest -q -m cuda --tb=short --show-capture=no --disable-warnings --no-header"
 failed=0
 
@@ -36,7 +36,10 @@ main() {
   step kernels $PYTHON -c 'from hrnfast.ops.backends import HAS_CUDA; assert HAS_CUDA, "nvcc was not found"'
   [ $failed = 0 ] || return 1
   step "tests and compute-sanitizer" tests
-  step benchmarks $pytest $(grep -l mark.cuda bench/test_*.py | sort -r) --compiled --benchmark-quiet
+  # A failed graph capture leaves a process unable to use the GPU, so these have one of their own.
+  local captured=bench/test_tree_ops.py bench="$pytest --compiled --benchmark-quiet --durations 3"
+  step "benchmarks of the tree passes" $bench $captured
+  step "other benchmarks" $bench $(grep -l mark.cuda bench/test_*.py | grep -vx $captured | sort -r)
   echo "== $([ $failed = 0 ] && echo passed || echo FAILED) in $SECONDS s"
   return $failed
 }

@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find csrc tests/native examples -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 IN_VENV := PATH="$(BIN):$$PATH"
+# Setup compiles no bytecode. Were none kept either, each process would spend seconds compiling torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup build demo test lint bench gpu-check
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.trees import untuned
 from tests.conftest import data, pytest_runtest_setup  # noqa: F401
 
 RESULTS = Path(os.environ.get("HRNFAST_RESULTS", Path(__file__).parent / "results"))
@@ -20,6 +21,11 @@ finished = defaultdict(dict)
 
 def pytest_addoption(parser):
     parser.addoption("--compiled", action="store_true", help="add the baselines that need torch.compile")
+
+
+@pytest.fixture(scope="module")
+def tax(request):
+    return untuned(request.param, lambda: request.getfixturevalue("data"))
 
 
 def hardware(device):

@@ -17,8 +17,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 from torchvision.transforms.functional import to_pil_image
 
-from bench.test_options import every_tree, tax  # noqa: F401
-from bench.trees import tree
+from bench.trees import every_tree, tree
 from hrnfast import HRN, Decoder, Predictor, Taxonomy, export_onnx, runs
 from hrnfast.deploy import export_bundle
 from hrnfast.deploy.fusing import Body
@@ -198,7 +197,7 @@ def exported_softmax(scores):
 @pytest.mark.parametrize("rows", [1, 64])
 @pytest.mark.parametrize("kind", ["hrn", "flat", "conditional"])
 @every_tree
-def test_decoder_options(race, tax, kind, rows, tmp_path):  # noqa: F811
+def test_decoder_options(race, tax, kind, rows, tmp_path):
     torch.manual_seed(0)
     scores = 3 * torch.randn(rows, len(tax.classes if kind == "flat" else tax))
     allow, decoder = torch.rand(rows, len(tax.classes)) < 0.5, Decoder(tax, kind)
@@ -233,7 +232,7 @@ def test_decoder_on_ncbi(race, tmp_path):
 
 
 @pytest.mark.parametrize("tax", ["wordnet", "chain"], indirect=True)
-def test_command_start(race, tax, tmp_path):  # noqa: F811
+def test_command_start(race, tax, tmp_path):
     """`hrnfast predict` on one image with a ResNet-18 at 160 px. "ours" is from a bundle."""
     model = HRN(tax, "resnet18", pretrained=False, blocks="lean")
     model.preprocessing = Preprocessing(160, 160)

@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.test_options import every_tree, tax  # noqa: F401
-from bench.trees import tree
+from bench.trees import every_tree, tree
 from hrnfast import Taxonomy, TreeHead, decode, tree_loss
 from hrnfast.head import RowAdam
 from hrnfast.head.layout import layout_of
@@ -88,7 +87,7 @@ def test_loss(race, name, width, kind, device):
 @every_tree
 @pytest.mark.parametrize("kind", ["hrn", "conditional"])
 @pytest.mark.parametrize("rows", [32, 256])
-def test_untuned(race, tax, rows, kind):  # noqa: F811
+def test_untuned(race, tax, rows, kind):
     """The loss at width 256 beside the unfused ones and its own options; then decoding, fused and not."""
     head, features, target = problem(tax, kind, rows, 256, "cpu")
     torch.compiler.reset()

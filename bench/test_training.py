@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.test_options import every_tree, tax  # noqa: F401
+from bench.trees import every_tree
 from hrnfast import HRN, decode, marginals
 from hrnfast.calibration import calibrate
 from hrnfast.metrics import score
@@ -13,7 +13,7 @@ BATCH, WIDTH = 128, 2048
 
 
 @every_tree
-def test_step(race, tax):  # noqa: F811
+def test_step(race, tax):
     """Lean blocks, beside a flat network with as many hidden units and outputs."""
     model = HRN(tax, WIDTH)
     hidden = model.options["level_width"]
@@ -32,7 +32,7 @@ def test_step(race, tax):  # noqa: F811
 
 
 @every_tree
-def test_judging(race, tax):  # noqa: F811
+def test_judging(race, tax):
     """Every figure of `metrics.score`, beside its inputs alone and beside a calibration."""
     scores = torch.randn(2**22 // len(tax), len(tax))
     target = torch.randint(len(tax), scores.shape[:1])

@@ -19,6 +19,14 @@ SOURCES = {
     "inat21": ("HRNFAST_DATA", "taxonomies/inat21.csv"),
     "ncbi": ("HRNFAST_NCBI", "nodes.dmp"),
 }
+FILES = {
+    "wordnet": ("wordnet.parent-child.pruned.txt", {"multiple_parents": "first"}),
+    "google": ("google_2021_with_ids.txt", {}),
+    "speciesnet": ("speciesnet.labels.txt", {}),
+}
+SHAPES = {"chain": [*range(1, 1000), -1], "star": [50_000] * 50_000 + [-1]}
+# For the `tax` fixture: trees that nothing was tuned to.
+every_tree = pytest.mark.parametrize("tax", [*FILES, *SHAPES, "wordnet-shuffled"], indirect=True)
 
 
 def parents_of(name):
@@ -52,6 +60,16 @@ def tree(name, ids="sorted"):
         order = np.random.default_rng(0).permutation(len(parents))
     inner = np.isin(order, parents)
     return Taxonomy.from_parents(renumber(parents, order[inner.argsort(kind="stable")]))
+
+
+def untuned(name, data):
+    """`data()` gives the folder of public data, for the trees that need it."""
+    name, _, shuffled = name.partition("-")
+    if name in SHAPES:
+        return Taxonomy.from_parents(SHAPES[name])
+    tax = Taxonomy.load(data() / "taxonomies" / FILES[name][0], **FILES[name][1])
+    order = np.random.default_rng(0).permutation(len(tax))
+    return Taxonomy.from_parents(renumber(tax.parents.numpy(), order)) if shuffled else tax
 
 
 if __name__ == "__main__":

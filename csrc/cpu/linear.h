@@ -26,12 +26,9 @@ class Linear : Choice<Tile> {
   using P::P;
 
   static bool serves(const Tables& tree, const Call& call) {
-    const auto any = [](Span span) { return span.begin < span.end; };
-    const bool inner_classes = any(tree.tiles->stops);
-    if (any(tree.tiles->spares) || (inner_classes && call.allow.data && call.kind == Kind::kHrn))
-      return false;
     if (call.op != Op::kLoss) return call.op == Op::kMarginals || call.op >= Op::kDecode;
-    return call.kind != Kind::kConditional && !(call.smoothing > 0 && (inner_classes || call.weight));
+    const bool classes_are_leaves = tree.tiles->stops.begin == tree.tiles->stops.end;
+    return call.kind != Kind::kConditional && (call.smoothing == 0 || (classes_are_leaves && !call.weight));
   }
 
   // Returns the rows that it has answered, a bit each.
@@ -98,7 +95,7 @@ class Linear : Choice<Tile> {
 
   void weigh_scores() {
     const T scale = T(1 / call.temperature);
-    tile.fill(values, flat() ? tile.shape().orphans : tile.shape().stops, 0);
+    flat() ? tile.fill(values, tile.shape().orphans, 0) : P::fill_extras(values, 0, 0, 0);
     tile.load(values, call.scores, flat(),
               [=](V, V x) { return Math::exp(Math::smaller(all(80), x * scale)); });
     if (!flat()) multiply_out();

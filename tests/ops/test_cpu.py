@@ -50,7 +50,7 @@ def test_a_row_gets_the_same_bits_in_any_batch(kind):
 
 @every_kind
 @pytest.mark.parametrize("seed", [2, 5])
-def test_mild_and_extreme_rows_match_the_oracle(kind, seed):
+def test_mild_and_extreme_losses_match_the_oracle(kind, seed):
     tax = random_tree(seed, 120, for_loss=True)
     scores, target = mild_and_extreme(tax, kind, torch.float64).requires_grad_(), torch.arange(39) * 3
     for smoothing in 0, 0.1:
@@ -58,12 +58,20 @@ def test_mild_and_extreme_rows_match_the_oracle(kind, seed):
         truth = Oracle(scores, tax, kind).loss(target, reduction="none", label_smoothing=smoothing)
         close(loss, truth)
         close(gradient(loss, scores), gradient(truth, scores))
+
+
+@every_kind
+@pytest.mark.parametrize("seed", [2, 5, 7])
+def test_mild_and_extreme_answers_match_the_oracle(kind, seed):
+    tax = random_tree(seed, 120)
+    scores = mild_and_extreme(tax, kind, torch.float64).requires_grad_()
     for allow in None, torch.arange(len(tax.classes)) % 4 == 0:
         oracle = Oracle(scores, tax, kind, allow)
         logs, upstream = hrnfast.log_marginals(scores, tax, kind, allow), torch.randn(39, len(tax))
         close(gradient(logs, scores, upstream), gradient(oracle.log_marginals, scores, upstream))
         close(hrnfast.marginals(scores, tax, kind, allow), oracle.marginals)
         close(hrnfast.decode(scores, tax, kind, 0.3, allow).node, oracle.decode(0.3)[0])
+        close(hrnfast.topk(scores, tax, 3, kind, allow=allow).prob, oracle.topk(3, None)[1])
 
 
 @pytest.mark.parametrize("rows", [1, 16])

@@ -26,6 +26,7 @@ class Linear : Choice<Tile> {
   using P::P;
 
   static bool serves(const Tables& tree, const Call& call) {
+    if (call.threshold > 0 && call.threshold < kLeastTotal) return false;  // a mass that low may underflow
     if (call.op != Op::kLoss) return call.op == Op::kMarginals || call.op >= Op::kDecode;
     const bool classes_are_leaves = tree.tiles->stops.begin == tree.tiles->stops.end;
     return call.kind != Kind::kConditional && (call.smoothing == 0 || (classes_are_leaves && !call.weight));

@@ -92,6 +92,11 @@ def test_columns_of_a_wider_tensor(step, dtype):
     assert torch.equal(hrnfast.marginals(scores, tax), hrnfast.marginals(scores.contiguous(), tax))
 
 
+def test_a_child_whose_weight_underflows_can_reach_a_tiny_threshold():
+    tax = Taxonomy.from_parents([-1, 0]).with_classes([0, 1])
+    assert hrnfast.decode(torch.tensor([[-34.0, -100.0]]), tax, "flat", 1e-30).node == 1
+
+
 def test_float16_converts_as_torch_does():
     every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     every = every[every.isfinite()].view(-1, 64)

@@ -12,6 +12,7 @@ from hrnfast.images import File, find_images
 from hrnfast.models.method import Method
 from hrnfast.saved_scores import mapped
 from hrnfast.taxonomy import columns
+from hrnfast.taxonomy.label_rows import image_paths
 from hrnfast.taxonomy.table import blaming, read_rows
 
 
@@ -31,7 +32,7 @@ def _listed(path: Path) -> list[Path]:
         if (column := table.find(columns.IMAGE)) is None:
             raise ValueError("a table of images needs a `path` column")
     cells = dict.fromkeys(filter(None, table.column(column)))  # a label set repeats its path
-    return [path.parent / cell.replace("\\", "/") for cell in cells]
+    return image_paths(path, table, cells)
 
 
 def feature_batches(path: Path, batch_size: int) -> Iterator[tuple[list[int], Tensor]]:

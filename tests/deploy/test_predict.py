@@ -128,6 +128,15 @@ def test_a_table_lists_images(bundle, photos, command, tmp_path):
     assert [row["path"] for row in rows] == [str(tmp_path / "in" / name) for name in ("03.jpg", "01.jpg")]
 
 
+def test_answers_saved_in_a_subfolder_list_their_images(bundle, photos, command, tmp_path, monkeypatch):
+    shutil.copytree(photos, tmp_path / "in")
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path)
+    command("predict", bundle, "in/01.jpg", "-o", "out/answers.csv")
+    again = table(command("predict", bundle, "out/answers.csv").out)
+    assert [row["path"] for row in again] == ["in/01.jpg"]
+
+
 def test_explain_draws_each_image_and_overwrites_none(run, bundle, photos, command, tmp_path):
     Image.open(photos / "00.jpg").save(tmp_path / "00.png")
     before = (tmp_path / "00.png").read_bytes()

@@ -34,6 +34,7 @@ main() {
   $PYTHON -c 'import torch; print(torch.cuda.get_device_name(), "torch", torch.__version__)' || return 1
   step build env CUDAARCHS=native $PYTHON -m pip install -q --no-build-isolation --no-deps --no-index -e .
   step kernels $PYTHON -c 'from hrnfast.ops.backends import HAS_CUDA; assert HAS_CUDA, "nvcc was not found"'
+  step trees $PYTHON -m bench.trees  # without them the benchmarks would skip, and so pass
   [ $failed = 0 ] || return 1
   step "tests and compute-sanitizer" tests
   # A failed graph capture leaves a process unable to use the GPU, so these have one of their own.

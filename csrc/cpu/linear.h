@@ -27,9 +27,14 @@ class Linear : Choice<Tile> {
 
   static bool serves(const Tables& tree, const Call& call) {
     if (call.threshold > 0 && call.threshold < kLeastTotal) return false;  // a mass that low may underflow
-    if (call.op != Op::kLoss) return call.op == Op::kMarginals || call.op >= Op::kDecode;
-    const bool classes_are_leaves = tree.tiles->stops.begin == tree.tiles->stops.end;
-    return call.kind != Kind::kConditional && (call.smoothing == 0 || (classes_are_leaves && !call.weight));
+    const auto none = [](Span span) { return span.begin == span.end; };
+    if (call.op == Op::kLoss) {
+      return call.kind != Kind::kConditional &&
+             (call.smoothing == 0 || (none(tree.tiles->stops) && !call.weight));
+    }
+    // The repeats of a conditional leaf are a family with no weight, so every row would be left.
+    return (call.op == Op::kMarginals || call.op >= Op::kDecode) &&
+           (call.kind != Kind::kConditional || none(tree.tiles->spares));
   }
 
   // Returns the rows that it has answered, a bit each.
@@ -96,7 +101,7 @@ class Linear : Choice<Tile> {
 
   void weigh_scores() {
     const T scale = T(1 / call.temperature);
-    flat() ? tile.fill(values, tile.shape().orphans, 0) : P::fill_extras(values, 0, 0, 0);
+    tile.fill(values, flat() ? tile.shape().orphans : tile.shape().stops, 0);
     tile.load(values, call.scores, flat(),
               [=](V, V x) { return Math::exp(Math::smaller(all(80), x * scale)); });
     if (!flat()) multiply_out();

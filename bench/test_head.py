@@ -102,7 +102,7 @@ def test_untuned(race, tax, rows, kind):
     others = {name: stepper(loss, head, features) for name, loss in losses.items()}
     others["decode"] = lambda: head.decode(features)
     others["linear + decode"] = torch.no_grad()(lambda: decode(head(features), tax, kind))
-    race(stepper(lambda: head.loss(features, target), head, features), others, rounds=3)
+    race(stepper(lambda: head.loss(features, target), head, features), others, rounds=5)
 
 
 OPTIMIZERS = {

@@ -9,6 +9,7 @@ from torch._C import _len_torch_dispatch_stack
 from hrnfast.ops import plain_passes as passes
 from hrnfast.ops.checks import wide
 from hrnfast.ops.plain_passes import LOGSUMEXP, MAX, SUM, Reduction, masked
+from hrnfast.taxonomy.families import groups_below
 from hrnfast.taxonomy.plan import Plan
 
 
@@ -163,6 +164,16 @@ def decode(
     return node[:, 0], confidence[:, 0], torch.where(on_path, path, -1), prob
 
 
+def _rank_masses(ends: Tensor, plan: Plan, rank: int, exporting: bool) -> tuple[Tensor, Tensor]:
+    """Some nodes, and the log weights of their subtrees; -inf for those of another rank."""
+    if exporting:  # a table for this rank alone spares the graph a pass, but other tracers cannot build one
+        nodes = (plan.rank_of == rank).nonzero()[:, 0]
+        if len(nodes) and (groups := groups_below(nodes.numpy(), plan.enter.numpy(), plan.leave.numpy())):
+            return nodes, passes.reduce_groups(ends, groups, LOGSUMEXP)[:, :-1]
+    masses = masked(passes.subtree_reduce(ends, plan.families, LOGSUMEXP), plan.rank_of == rank)
+    return torch.arange(plan.size, device=ends.device), masses
+
+
 def topk(
     scores: Tensor,
     plan: Plan,
@@ -177,9 +188,9 @@ def topk(
     plan = plan.to(scores.device)
     ends, none = _log_ends(scores.detach(), plan, kind, allow, temperature)
     if rank < 0:
-        keys = ends.index_select(1, plan.class_nodes)
+        nodes, keys = plan.class_nodes, ends.index_select(1, plan.class_nodes)
     else:
-        keys = masked(passes.subtree_reduce(ends, plan.families, LOGSUMEXP), plan.rank_of == rank)
+        nodes, keys = _rank_masses(ends, plan, rank, exporting)
     count = keys.shape[1]
     if k > count:
         columns = torch.arange(k, device=keys.device).clamp(max=count)
@@ -189,5 +200,5 @@ def topk(
         keys, best = keys.topk(k)
     else:
         keys, best = (part[:, :k] for part in keys.sort(dim=1, descending=True, stable=True))
-    node = plan.class_nodes[best.clamp(max=count - 1)] if rank < 0 else best
+    node = nodes[best.clamp(max=count - 1)]
     return _answers(node, (keys.exp() / _total(ends.exp(), none)).clamp(max=1), keys > -math.inf, none)

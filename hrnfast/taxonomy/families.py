@@ -88,6 +88,17 @@ def groups_of(group_of: np.ndarray, count: int) -> Groups:
     return Groups(tuple(buckets), as_table(rows))
 
 
+def groups_below(tops: np.ndarray, enter: np.ndarray, leave: np.ndarray) -> Groups | None:
+    """The subtree of each of ``tops``, then all other nodes. None if one subtree lies in another."""
+    order = enter[tops].argsort()
+    starts, stops = enter[tops][order], leave[tops][order]
+    if (starts[1:] < stops[:-1]).any():
+        return None
+    before = np.searchsorted(starts, enter, "right") - 1
+    inside = enter < np.append(stops, 0)[before]
+    return groups_of(np.append(order, len(tops))[np.where(inside, before, -1)], len(tops) + 1)
+
+
 def _ranges(stops: np.ndarray) -> Ranges:
     """For the ranges [i, stops[i]), found from the last stage back."""
     count, starts = len(stops), np.arange(len(stops))

@@ -48,6 +48,16 @@ def test_decoder_matches_pytorch_on_hard_rows(kind, threshold, rank, tmp_path):
     assert b".py" not in path.read_bytes()
 
 
+@pytest.mark.parametrize("rank", ["apart", "nested", "single", "unused"])
+def test_top_of_a_rank_in_any_arrangement(rank, tmp_path):
+    parents, rank_of = [5, 4, 6, 4, 7, 7, 5, -1, -1, 2], [1, -1, 1, 1, 0, 0, 1, 2, 0, -1]
+    tree = Taxonomy(parents, ranks=["apart", "nested", "single", "unused"], rank_of=rank_of)
+    decoder, scores = Decoder(tree), torch.randn(30, 10, generator=torch.Generator().manual_seed(0))
+    export_onnx(decoder, scores, tmp_path / "x.onnx", top_k=4, rank=rank)
+    expected = *decoder(scores), *decoder.topk(scores, 4, rank)
+    assert_same(outputs(tmp_path / "x.onnx", scores=scores), expected)
+
+
 class Own(nn.Module):
     def __init__(self):
         super().__init__()

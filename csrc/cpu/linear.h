@@ -30,7 +30,7 @@ class Linear : Choice<Tile> {
     const auto none = [](Span span) { return span.begin == span.end; };
     if (call.op == Op::kLoss) {
       return call.kind != Kind::kConditional &&
-             (call.smoothing == 0 || (none(tree.tiles->stops) && !call.weight));
+             (call.smoothing == 0 || (none(tree.tiles->stops) && (!call.weight || call.kind == Kind::kFlat)));
     }
     // The repeats of a conditional leaf are a family with no weight, so every row would be left.
     return (call.op == Op::kMarginals || call.op >= Op::kDecode) &&
@@ -138,24 +138,27 @@ class Linear : Choice<Tile> {
   }
 
   // The gradient is m / Z minus the marginals given the label: 1 above it, and m / its mass from there down.
-  // Smoothing takes its share of that 1 from every class instead. As classes are leaves, its part of the
+  // Smoothing takes its share, `spread`, from every class instead. As classes are leaves, its part of the
   // loss is log Z less a weighted sum of the scores.
   void loss() {
     const auto label = [&](int64_t row) { return Label<T>(tree, call, row); };
     const auto at_label = [&](int64_t row) -> T& {
       return tile.cell(values, tree.home[label(row).node], tile.lane_of(row));
     };
-    const Matrix classes{const_cast<float*>(flat() ? tree.class_count : tree.classes_below), 0,
-                         Dtype::kFloat32};
-    const double smoothing = call.smoothing, each = smoothing / tree.columns;
+    const Matrix counts{const_cast<float*>(flat() ? tree.class_count : tree.classes_below), 0,
+                        Dtype::kFloat32};
+    const Matrix classes = call.weight ? Matrix{call.weight, 0, Columns<T>::kDtype} : counts;
+    const double each = call.smoothing / tree.columns;
+    const double spread =
+        each > 0 && call.weight ? each * Columns<T>::dot(classes, 0, counts, tree.columns) : call.smoothing;
 
     const V mass =
         tile.per_row([&](int64_t row) { return label(row).known ? at_label(row) : tile.root(row); });
     const V surprise = Math::log(total_ / mass), loss = tile.per_row([&](int64_t row) {
       const int lane = tile.lane_of(row);
       double sum = label(row).weight * surprise[lane];
-      if (smoothing > 0) {
-        sum += smoothing * (log(double(total_[lane])) + shift_[lane]) -
+      if (each > 0) {
+        sum += spread * (log(double(total_[lane])) + shift_[lane]) -
                each * Columns<T>::dot(call.scores, row, classes, flat() ? tree.columns : tree.nodes);
       }
       return static_cast<T*>(call.row_loss)[row] = label(row).settle(sum);
@@ -163,7 +166,9 @@ class Linear : Choice<Tile> {
     require((mass > kFaintest) & (mass > total_ * kFaintest) & (Math::abs(loss) < kInf<T>));
     if (!call.out.data || !sound_) return;
 
-    const V whole = total_ * T(1 - smoothing), below = 1 - whole / mass;
+    // A weight of 0 makes NaN here, which its scale of 0 then hides.
+    const V own = tile.per_row([&](int64_t row) { return label(row).weight; }), weight = own + T(spread);
+    const V whole = total_ * (own / weight), below = 1 - whole / mass;
     const auto at = tile.position([&](int64_t row) { return label(row).position(tree); });
     const auto end =
         tile.position([&](int64_t row) { return label(row).known ? tree.leave[label(row).node] : -3; });
@@ -176,12 +181,11 @@ class Linear : Choice<Tile> {
       HRN_CHILDREN(j, f) f.set_child(values, j, within ? m[j] * below : m[j]);
     });
     tile.each_row([&](int lane, int64_t row) { at_label(row) -= whole[lane]; });
-    if (smoothing > 0) {
+    if (each > 0) {
       tile.load(values, classes, flat(),
-                [share = total_ * T(each)](V m, V count) { return m - share * count; });
+                [share = total_ * (T(each) / weight)](V m, V count) { return m - share * count; });
     }
-    const V scale =
-        tile.per_row([&](int64_t row) { return label(row).scale(call, row) * label(row).full_weight; });
+    const V scale = weight * tile.per_row([&](int64_t row) { return label(row).scale(call, row); });
     tile.store(values, call.out, flat(),
                [=, unit = 1 / total_](V g) { return scale == all(0) ? scale : g * unit * scale; });
   }

@@ -53,9 +53,11 @@ def test_a_row_gets_the_same_bits_in_any_batch(kind):
 def test_mild_and_extreme_losses_match_the_oracle(kind, seed):
     tax = random_tree(seed, 120, for_loss=True)
     scores, target = mild_and_extreme(tax, kind, torch.float64).requires_grad_(), torch.arange(39) * 3
-    for smoothing in 0, 0.1:
-        loss = hrnfast.tree_loss(scores, target, tax, kind, reduction="none", label_smoothing=smoothing)
-        truth = Oracle(scores, tax, kind).loss(target, reduction="none", label_smoothing=smoothing)
+    some_zero = torch.rand(len(tax), dtype=torch.float64) * (torch.arange(len(tax)) % 4 == 0)
+    for smoothing, weight in (0, None), (0.1, None), (1, None), (0.1, some_zero + 0.5), (0, some_zero):
+        options = {"reduction": "none", "label_smoothing": smoothing, "weight": weight}
+        loss = hrnfast.tree_loss(scores, target, tax, kind, **options)
+        truth = Oracle(scores, tax, kind).loss(target, **options)
         close(loss, truth)
         close(gradient(loss, scores), gradient(truth, scores))
 

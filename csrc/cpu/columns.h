@@ -84,6 +84,9 @@ struct Columns {
     const auto take = [&](const auto* first) {
       const auto every = [&](auto step) { copy(first + begin * from.step, buffer, count, step); };
       if (from.step == 1) return every(Step<1>{});
+      // Rows take turns, too briefly for the processor to fetch a row's next chunk by itself.
+      for (int i = 0; from.step <= 8 && i < kChunk * from.step; i += 64 / sizeof(*first))
+        __builtin_prefetch(first + (begin + kChunk) * from.step + i, 0, 2);
       if (from.step == 2) return every(Step<2>{});
       if (from.step == 3) return every(Step<3>{});
       from.step == 4 ? every(Step<4>{}) : every(from.step);

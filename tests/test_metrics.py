@@ -181,7 +181,7 @@ def test_average_precision_resolves_both_ends_and_ties():
     truth = torch.tensor([1, 0, 1, 0, 0, 1, 1, 0, 1, 0]).bool()
     pooled = AveragePrecision()
     pooled.update(scores, truth)
-    assert pooled.compute() == approx(sklearn.average_precision_score(truth, scores), abs=1e-12)
+    assert pooled.compute() == approx(sklearn.average_precision_score(truth, scores.double()), abs=1e-12)
 
 
 @pytest.mark.parametrize("ties", [False, True])

@@ -41,8 +41,7 @@ def tree_loss(
     target = checked_target(target, scores)
     if not isinstance(ignore_index, int):
         ignore_index = operator.index(ignore_index)
-    if weight is not None:
-        weight = weight.detach().to(scores.device, wide(scores.dtype))
+    weight = weight_beside(weight, scores)
     return backend_for(scores).loss(
         scores, target, plan, kind, weight, ignore_index, reduction, label_smoothing
     )
@@ -64,6 +63,11 @@ def check_options(plan: Plan, kind: str, weight: Tensor | None, reduction: str, 
             raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
         if weight.shape != (plan.size,):
             raise ValueError(f"weight needs one entry per node, [{plan.size}], not {list(weight.shape)}")
+
+
+def weight_beside(weight: Tensor | None, values: Tensor) -> Tensor | None:
+    """The nodes' weights as constants, on the device of ``values`` and in the type of their arithmetic."""
+    return None if weight is None else weight.detach().to(values.device, wide(values.dtype))
 
 
 def checked_target(target: Tensor, rows: Tensor) -> Tensor:

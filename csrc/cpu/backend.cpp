@@ -139,8 +139,8 @@ void run_on_cpu(const VectorWidth& width, const CpuTree& tree, Call call) {
     if (output && call.rows * row_bytes >= 2 * kHugePage) ask_for_huge_pages(output, call.rows * row_bytes);
   };
   prepare(call.out.data, call.out.stride * (call.out.dtype < Dtype::kFloat16 ? 4 << call.wide() : 2));
-  prepare(call.path, tree.one_row.max_depth * 8),
-      prepare(call.prob, tree.one_row.max_depth * 4 << call.wide());
+  prepare(call.path, tree.one_row.max_depth * 8);
+  prepare(call.prob, tree.one_row.max_depth * 4 << call.wide());
   call.wide() ? run<double>(width, tree, call) : run<float>(width, tree, call);
 }
 

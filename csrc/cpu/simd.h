@@ -89,7 +89,7 @@ struct Simd {
            (__builtin_convertvector(k, V) * T(0.6931471805599453) + (x - x));  // x - x keeps a NaN
   }
 
-  // The gather instructions are slower than single loads, on AMD and on Intel with current microcode.
+  // On Zen 5 the gather instructions are slower than single loads.
   static HRN_INLINE V gather(const T* from, const int32_t* at) {
 #if HRN_VECTOR_BYTES == 64
     if constexpr (kSingle) {  // a masked broadcast needs no shuffle

@@ -12,8 +12,8 @@ from hrnfast.head.chunks import blanked
 from hrnfast.head.fused import fused_loss
 from hrnfast.head.products import autocast_dtype, is_traced
 from hrnfast.head.schedule import is_one_block
-from hrnfast.losses import check_options, checked_target, tree_loss
-from hrnfast.ops.checks import plan_of, wide
+from hrnfast.losses import check_options, checked_target, tree_loss, weight_beside
+from hrnfast.ops.checks import plan_of
 from hrnfast.taxonomy.tree import Taxonomy
 
 
@@ -50,8 +50,7 @@ def linear_tree_loss(
     target = checked_target(target, features)
     if not isinstance(ignore_index, int):
         ignore_index = operator.index(ignore_index)
-    if node_weight is not None:
-        node_weight = node_weight.detach().to(weight.device, wide(weight.dtype))
+    node_weight = weight_beside(node_weight, weight)
     options = ignore_index, reduction, label_smoothing
     tensors, compiled = (features, weight, bias, target, node_weight), library.is_compiled()
     if sparse:  # which no compiler takes

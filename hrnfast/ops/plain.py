@@ -1,6 +1,7 @@
 """The plain-torch backend: for devices without kernels, export, double backward and ``torch.func``."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,11 +21,11 @@ def tree_pass(values: Tensor, plan: Plan, name: str) -> Tensor:
     return passes.subtree_reduce(widened, families, SUM if name == "subtree_sum" else MAX).to(values.dtype)
 
 
-def _may_end(allow: Tensor, plan: Plan) -> Tensor:
-    """[B, N]: an allowed class, or no class but above an allowed one."""
+def may_end(allow: Tensor, plan: Plan, run: Callable[[Tensor, Plan, str], Tensor] = tree_pass) -> Tensor:
+    """[B, N]: an allowed class, or no class but above an allowed one. ``run`` is a backend's `tree_pass`."""
     own = passes.reduce_groups(allow.float(), plan.columns, SUM)
     no_class = torch.ones_like(plan.parents, dtype=own.dtype).index_fill(0, plan.classes, 0)
-    return own + no_class * passes.subtree_reduce(own, plan.families, SUM) > 0
+    return own + no_class * run(own, plan, "subtree_sum") > 0
 
 
 def _log_ends(
@@ -44,7 +45,7 @@ def _log_ends(
         ends = passes.reduce_groups(scores, plan.columns, LOGSUMEXP)
     else:
         ends = (passes.path_sum if kind == "hrn" else passes.conditional_ends)(scores, plan.families)
-        ends = ends if allow is None else masked(ends, _may_end(allow, plan))
+        ends = ends if allow is None else masked(ends, may_end(allow, plan))
     shift = ends.detach().amax(1, keepdim=True).clamp(min=0 if kind == "hrn" else torch.finfo(ends.dtype).min)
     none = -shift if kind == "hrn" else torch.full_like(shift, -math.inf)
     return ends - shift, torch.where(sound, none, math.nan)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hrnfast.head.layout import CLASSES, Layout, inverse
+from hrnfast.head.layout import Layout, inverse
 from hrnfast.head.schedule import row_chunks
 from hrnfast.head.sharded.shard import Shard
-from hrnfast.ops import subtree_sum
+from hrnfast.ops import plain
+from hrnfast.ops.backends import backend_for
 
 
 class Masks(NamedTuple):
@@ -32,13 +33,10 @@ class Masks(NamedTuple):
 
 
 def _may_end(allow: Tensor | None, layout: Layout) -> Tensor:
-    """bool [masks, N], depth-first: an allowed class, or no class but above an allowed one."""
+    """bool [masks, N]: `plain.may_end`, in depth-first order."""
     plan = layout.plan
     if allow is None:
         return torch.ones(1, plan.size, dtype=torch.bool, device=plan.device)
-    allow, is_class, parts = torch.atleast_2d(allow), layout.answers(CLASSES) % 2 == 1, []
-    for run in row_chunks(len(allow), plan.size, copies=3):
-        own = torch.zeros(len(allow[run]), plan.size, device=plan.device)
-        own.index_add_(1, plan.classes, allow[run].float())
-        parts.append(own.where(is_class, subtree_sum(own, plan)) > 0)
+    allow, run = torch.atleast_2d(allow), backend_for(allow).tree_pass
+    parts = [plain.may_end(allow[rows], plan, run) for rows in row_chunks(len(allow), plan.size, copies=3)]
     return torch.cat(parts)[:, inverse(layout.enter)]

@@ -27,7 +27,7 @@ from hrnfast.head.sharded.shard import Shard
 from hrnfast.head.sharded.wire import Wire
 from hrnfast.head.smoothing import Smoothing
 from hrnfast.head.totals import row_totals
-from hrnfast.losses import check_options, checked_target
+from hrnfast.losses import check_options, checked_target, weight_beside
 from hrnfast.ops.checks import checked_allow, layer_size, plan_of, wide
 from hrnfast.taxonomy.tree import Taxonomy
 
@@ -120,8 +120,7 @@ class ShardedTreeHead(nn.Module):
         if label_smoothing and self.kind != "conditional" and not self.layout.classes_are_leaves:
             raise ValueError(f'a sharded "{self.kind}" head can smooth labels only if its classes are leaves')
         target, counts, world = checked_target(target, features), self._counts(len(features)), self.wire.world
-        if node_weight is not None:
-            node_weight = node_weight.detach().to(weight.device, wide(weight.dtype))
+        node_weight = weight_beside(node_weight, weight)
         # Every rank reads all labels, so that a bad one raises everywhere and leaves nobody waiting.
         labels = Labels.read(self.wire.gather(target, counts), len(self.taxonomy), ignore_index, node_weight)
         if self.kind == "hrn":
